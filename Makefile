@@ -1,0 +1,70 @@
+# Every target sets up what it needs. ENVS is where the environments go.
+# This file keeps to what GNU Make 3.81, the one in macOS, understands.
+
+ENVS ?= .venvs
+# The python3 of macOS is 3.9, which is too old.
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python3.10; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null && echo $$p && break; done)
+
+DEV := $(abspath $(ENVS))/dev
+INTEROP := $(abspath $(ENVS))/interop
+# An environment may serve several checkouts in turn. Its stamp names the one installed in it.
+STAMP := .installed-$(firstword $(shell (pwd; cat pyproject.toml constraints.txt tests/interop/requirements.txt) | cksum))
+
+define install
+	@test -n '$(PYTHON)' || { echo 'Python 3.10 or later is needed. Set PYTHON to one.' >&2; exit 2; }
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	rm -f $(@D)/.installed-*
+	$(@D)/bin/python -m pip install --quiet $(1)
+	touch $@
+endef
+
+.PHONY: help demo test test-interop lint bench fuzz samples clean
+
+help:
+	@echo 'make demo           convert the sample checkpoints'
+	@echo 'make test           run the tests'
+	@echo 'make test-interop   test with Ultralytics, Lightning, Transformers, LibTorch and Dask'
+	@echo 'make lint           run ruff and mypy'
+	@echo 'make bench          measure speed and memory'
+	@echo 'make fuzz           fuzz the parsers'
+	@echo 'make -j convert SRC=folder OUT=folder [FORMAT=safetensors]'
+
+$(DEV)/$(STAMP):
+	$(call install,-c constraints.txt -e '.[dev]')
+
+$(INTEROP)/$(STAMP):
+	$(call install,-r tests/interop/requirements.txt -e .)
+
+demo: $(DEV)/$(STAMP)
+	$(DEV)/bin/ckptconv convert sample_checkpoints/yolo_style.pt --out-dir build/demo
+	@echo
+	$(DEV)/bin/ckptconv convert sample_checkpoints --out-dir build/demo --verify
+
+test: $(DEV)/$(STAMP)
+	$(DEV)/bin/python -m pytest -n auto $(PYTEST_FLAGS)
+
+test-interop: $(INTEROP)/$(STAMP)
+	$(INTEROP)/bin/python -m pytest -o addopts=--strict-markers tests/interop $(PYTEST_FLAGS)
+
+lint: $(DEV)/$(STAMP)
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+
+bench: $(DEV)/$(STAMP)
+	$(DEV)/bin/python benchmarks/run.py $(BENCH_FLAGS)
+
+fuzz: $(DEV)/$(STAMP)
+	$(DEV)/bin/python -m pip install --quiet atheris
+	$(DEV)/bin/python fuzz/run.py $(FUZZ_FLAGS)
+
+samples: $(DEV)/$(STAMP)
+	$(DEV)/bin/python sample_checkpoints/make_samples.py
+
+clean:
+	rm -rf build dist
+
+CKPTCONV ?= $(DEV)/bin/ckptconv
+CKPTCONV_SETUP := $(if $(filter $(DEV)/%,$(CKPTCONV)),$(DEV)/$(STAMP))
+include convert.mk

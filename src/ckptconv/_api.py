@@ -1,0 +1,121 @@
+"""The public functions. Each imports its machinery when called, so that start-up stays quick."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from . import _options
+from ._report import Report
+from ._results import Diff, Inspection
+
+if TYPE_CHECKING:
+    import torch
+
+AnyPath: TypeAlias = str | os.PathLike[str]
+
+
+def convert(
+    source: AnyPath,
+    output: AnyPath | None = None,
+    *,
+    target: str = "mps",
+    format: str | None = None,
+    out_dir: AnyPath | None = None,
+    force: bool = False,
+    report: AnyPath | bool = True,
+    dry_run: bool = False,
+    on_overflow: str = "error",
+    best_effort: bool = False,
+    select: str | None = None,
+    state_dict: bool = False,
+    drop: str | Iterable[str] = (),
+    strip_prefix: bool = False,
+    dtype: str | torch.dtype | None = None,
+    keep: str | Iterable[str] = (),
+    register_buffers: bool = False,
+    max_shard_size: int | str | None = None,
+    verify: bool = False,
+    update: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> Report:
+    """Write a copy of `source` that is ready for `target`, and return what was done.
+
+    The keywords are the flags of `ckptconv convert`; `report=False` is `--no-report`. `progress`
+    is called with the bytes written and the total, from any thread.
+
+    Raises NotReady if blockers remain, and another CheckpointError for any other failure.
+    """
+    from . import _pipeline
+    from ._destination import choose_destination
+
+    options = _options.Options(
+        target=target,
+        format=format,
+        on_overflow=on_overflow,
+        best_effort=best_effort,
+        select=select,
+        state_dict=state_dict,
+        drop=_options.patterns(drop),
+        strip_prefix=strip_prefix,
+        dtype=_options.dtype_name(dtype),
+        keep=_options.patterns(keep),
+        register_buffers=register_buffers,
+        max_shard_size=_options.byte_size(max_shard_size),
+    )
+    destination = choose_destination(
+        Path(source),
+        options,
+        None if output is None else Path(output),
+        None if out_dir is None else Path(out_dir),
+        report if isinstance(report, bool) else Path(report),
+    )
+    job = _pipeline.Job(Path(source), destination, options, force, dry_run, verify, update)
+    return _pipeline.convert(job, progress)
+
+
+def check(source: AnyPath, *, target: str = "mps") -> Report:
+    """Say whether `source` is ready for `target` as it is. Reads no tensor data."""
+    from . import _pipeline
+
+    return _pipeline.check(Path(source), _options.Options(target))
+
+
+def inspect(source: AnyPath, *, depth: int = 2) -> Inspection:
+    """List what `source` holds: every tensor, and a tree of its contents down to `depth`."""
+    from . import _inspect
+
+    return _inspect.inspect(Path(source), depth)
+
+
+def diff(a: AnyPath, b: AnyPath, *, atol: float = 0.0, rtol: float = 0.0) -> Diff:
+    """Compare two checkpoints tensor by tensor. Values match within `atol + rtol * abs(a)`."""
+    from . import _diff
+
+    return _diff.diff(Path(a), Path(b), atol, rtol)
+
+
+def load(
+    source: AnyPath,
+    device: str | torch.device = "auto",
+    *,
+    target: str | None = None,
+    weights_only: bool = True,
+    state_dict: bool = False,
+    on_overflow: str = "error",
+) -> Any:
+    """Load `source` with every tensor on `device`, casting what that device cannot hold.
+
+    "auto" picks MPS, CUDA or the CPU. The casts are those of `target`, which by default is "mps"
+    for an MPS device and "cpu" for any other. Random generator states stay on the CPU.
+
+    As with `torch.load`, `weights_only=False` lets the file run any code.
+    """
+    from ._runtime import load as runtime
+
+    chosen = runtime.choose_device(device)
+    target = target or ("mps" if chosen.type == "mps" else "cpu")
+    options = _options.Options(target, on_overflow=on_overflow, state_dict=state_dict)
+    return runtime.load(Path(source), chosen, options, weights_only)

@@ -1,0 +1,1 @@
+"""What a checkpoint holds, whatever its container: tensors, modules, and their paths."""

@@ -1,0 +1,68 @@
+"""What the names in a pickle mean for whoever loads it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .. import _dtypes as dtypes
+
+_REBUILD: tuple[str, ...]
+_REBUILD = ("parameter", "parameter_with_state", "qtensor", "tensor", "tensor_v2", "tensor_v3")
+_REBUILD += ("sparse_tensor", "meta_tensor_no_storage", "nested_tensor", "wrapper_subclass")
+_REBUILD += ("device_tensor_from_numpy", "device_tensor_from_cpu_tensor")
+_TYPES = [d for d in dtypes.ALL if d.storage]
+_REAL = [d.storage for d in _TYPES if d.kind in ("float", "int")]
+
+# The names that torch.load allows with weights_only=True. A test holds this to torch's own list.
+SAFE = frozenset(
+    {
+        *("_codecs.encode", "builtins.bytearray", "builtins.complex", "builtins.set"),
+        *("collections.Counter", "collections.OrderedDict"),
+        *("torch.Size", "torch.Tensor", "torch.device", "torch.nn.parameter.Parameter"),
+        *("torch.storage.TypedStorage", "torch.storage.UntypedStorage"),
+        *("torch.serialization._get_layout", "torch._tensor._rebuild_from_type_v2"),
+        *(f"torch.per_{a}_{b}" for a in ("tensor", "channel") for b in ("affine", "symmetric")),
+        "torch.per_channel_affine_float_qparams",
+        *(f"torch._utils._rebuild_{name}" for name in _REBUILD),
+        *dtypes.BY_GLOBAL,
+        *(f"torch.{d.storage}Storage" for d in _TYPES),
+        *(f"torch.cuda.{d.storage}Storage" for d in _TYPES if d.kind != "quantized"),
+        *(f"{module}.{name}Tensor" for module in ("torch", "torch.cuda") for name in _REAL),
+        *(
+            f"{module}.sparse.{name}Tensor"
+            for module in ("torch", "torch.cuda")
+            for name in _REAL
+            if name != "Bool"
+        ),
+    }
+)
+
+_DANGEROUS_PACKAGES = {
+    *("os", "posix", "nt", "sys", "subprocess", "pty", "shutil", "multiprocessing", "asyncio"),
+    *("socket", "ssl", "http", "urllib", "urllib3", "requests", "httpx", "aiohttp", "ftplib"),
+    *("smtplib", "webbrowser", "runpy", "importlib", "pkgutil", "pydoc", "code", "codeop", "pdb"),
+    *("bdb", "timeit", "profile", "cProfile", "trace", "ctypes", "marshal", "pickle", "_pickle"),
+    *("pip", "venv", "ensurepip", "_socket", "_posixsubprocess", "_ctypes", "tempfile"),
+}
+_DANGEROUS_NAMES = {
+    *(f"builtins.{name}" for name in ("eval", "exec", "execfile", "compile", "open", "__import__")),
+    *("builtins.breakpoint", "builtins.globals", "builtins.apply", "io.open", "_io.open"),
+    *("types.CodeType", "types.FunctionType", "operator.methodcaller", "_operator.methodcaller"),
+    *("torch.load", "torch.serialization.load", "torch.hub.load", "numpy.load"),
+    *("dill._dill._create_code", "dill._dill._create_function", "dill._dill._eval_repr"),
+    "cloudpickle.cloudpickle._make_function",
+}
+
+
+def beyond_safe(names: Iterable[str]) -> list[str]:
+    """TorchScript's own classes are defined in the archive, so they are not imports."""
+    return sorted(n for n in names if n not in SAFE and not n.startswith("__torch__."))
+
+
+def is_dangerous(name: str) -> bool:
+    """A list of the well-known ways to run code. No list can be complete."""
+    parts = name.split(".")
+    if parts[0] in _DANGEROUS_PACKAGES or name in _DANGEROUS_NAMES:
+        return True
+    # From protocol 4 a name may reach through a harmless module: torch, "os.system".
+    return not {"os", "subprocess", "__builtins__", "__globals__"}.isdisjoint(parts[1:])

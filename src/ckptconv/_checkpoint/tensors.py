@@ -1,0 +1,208 @@
+"""The nodes that stand for storages and tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from .. import _limits as limits
+from .._dtypes import PACKED, DType
+from .._errors import damaged
+from .._pickles.nodes import Built, Global, Node, State, Tuple
+from .._streaming.blobs import Blob
+from .._streaming.parts import Stats, Stream, View, merge
+
+NO_DATA = Blob.of(b"")
+
+
+class Storage(Built):
+    """Raw data in the source. Readers may fill in `blob` after the pickle has been read."""
+
+    __slots__ = ("big_endian", "blob", "dtype", "location", "size", "untyped", "whole", "window")
+
+    def __init__(self, dtype: DType, size: int, location: str, blob: Blob = NO_DATA) -> None:
+        self.dtype = dtype
+        self.size = size  # in bytes
+        self.location = location
+        self.blob = blob
+        self.untyped = False
+        self.big_endian = False
+        self.window: tuple[Storage, int] | None = None  # a legacy view: its base and its offset
+        self.whole: Tensor | None = None
+        self.steps = ()
+
+    def as_tensor(self) -> Tensor:
+        """A storage that is saved on its own is converted as a tensor that covers it."""
+        if self.whole is None:
+            self.whole = Tensor(self, 0, (self.size // self.dtype.size,), (1,))
+        return self.whole
+
+
+class Record(Built):
+    """A storage in the output."""
+
+    __slots__ = ("dtype", "location", "streams", "untyped")
+
+    def __init__(self, dtype: DType, untyped: bool, location: str, streams: list[Stream]) -> None:
+        self.dtype = dtype
+        self.untyped = untyped
+        self.location = location
+        self.streams = streams
+        self.steps = ()
+
+
+class Tensor(Built):
+    """A strided view of a storage.
+
+    `storage`, `offset` and `dtype` always describe the source. Passes set `target` and `device`;
+    the writer's plan sets `record`, `record_offset` and `streams`.
+    """
+
+    __slots__ = (
+        "conj",
+        "device",
+        "dtype",
+        "end",
+        "hooks",
+        "neg",
+        "offset",
+        "path",
+        "quantizer",
+        "record",
+        "record_offset",
+        "requires_grad",
+        "shape",
+        "storage",
+        "streams",
+        "stride",
+        "target",
+    )
+    layout = "strided"
+    record: Record
+    record_offset: int
+
+    def __init__(
+        self, storage: Node, offset: Node, shape: Node, stride: Node, dtype: DType | None = None
+    ) -> None:
+        self.requires_grad = self.conj = self.neg = False
+        self.hooks: Node = None
+        self.quantizer: Node = None
+        self.device = "cpu"
+        self.path = "."  # its first one, for messages
+        self.streams: Sequence[Stream] = ()
+        self.steps = ()
+        self._place(storage, offset, shape, stride, dtype)
+
+    def _place(
+        self, storage: Node, offset: Node, shape: Node, stride: Node, dtype: DType | None
+    ) -> None:
+        """Take a geometry from a file, checking it against the storage."""
+        if type(storage) is not Storage or type(offset) is not int or not 0 <= offset < 1 << 62:
+            raise damaged("a tensor has no valid storage or offset")
+        self.shape, self.stride = dimensions(shape), dimensions(stride)
+        if len(self.shape) != len(self.stride):
+            raise damaged("a tensor's shape and strides differ in length")
+        self.dtype = self.target = dtype = dtype or storage.dtype
+        end, count = offset + 1, 1
+        for size, step in zip(self.shape, self.stride, strict=False):
+            end += (size - 1) * step
+            count *= size
+        if not count:
+            end = offset
+        elif dtype in PACKED:
+            end = storage.size
+        elif end * dtype.size > storage.size or count >= 1 << 62:
+            raise damaged(f"a tensor of shape {list(self.shape)} reaches outside its storage")
+        shift = 0
+        if storage.window is not None:
+            storage, shift = storage.window
+        self.storage: Storage = storage
+        self.offset: int = offset + shift
+        self.end: int = end + shift  # one past the last element that it spans
+
+    def add(self, step: list[Node]) -> None:
+        state = step[0] if type(step) is State else None
+        if type(state) is Tuple and len(state) == 4:  # torch 0.1 made it empty, then filled it
+            self._place(state[0], state[1], state[2], state[3], None)
+        else:
+            super().add(step)
+
+    @property
+    def location(self) -> str:
+        return self.storage.location
+
+    @property
+    def view(self) -> View:
+        blob, swap = self.storage.blob, self.storage.big_endian
+        return View(
+            blob, self.dtype, self.offset, self.shape, self.stride, swap, self.conj, self.neg
+        )
+
+    @property
+    def stats(self) -> Stats:
+        """What the cast did to the data that it spans, once that has been written."""
+        if len(self.streams) == 1:
+            return self.streams[0].stats
+        return merge(stream.stats for stream in self.streams)
+
+
+class Shell(Built):
+    """A tensor with no storage of its own: sparse, nested, meta, or a wrapper subclass.
+
+    `parts` names the tensors inside it. One without parts has its dtype among its arguments.
+    """
+
+    __slots__ = (
+        "args",
+        "device",
+        "dtype",
+        "func",
+        "layout",
+        "location",
+        "parts",
+        "shape",
+        "target",
+    )
+
+    def __init__(
+        self, func: Global, args: Tuple, layout: str, dtype: DType, shape: tuple[int, ...]
+    ) -> None:
+        self.func = func
+        self.args = args
+        self.layout = layout
+        self.dtype = self.target = dtype
+        self.shape = shape
+        self.location = self.device = "cpu"
+        self.parts: dict[str, Node] = {}
+        self.steps = ()
+
+
+class Subclassed(Built):
+    """A tensor of a subclass, or with attributes. torch pickles its inner call unmade."""
+
+    __slots__ = ("cls", "func", "inner", "state")
+
+    def __init__(self, func: Global, cls: Node, inner: Node, state: Node) -> None:
+        self.func = func
+        self.cls = cls
+        self.inner = inner
+        self.state = [state]
+        self.steps = ()
+
+
+AnyTensor: TypeAlias = Tensor | Shell
+
+
+def dimensions(node: Node) -> tuple[int, ...]:
+    if not isinstance(node, list | tuple):
+        if getattr(node, "name", "") != "torch.Size" or len(getattr(node, "args", ())) != 1:
+            raise damaged("a tensor has no valid shape")
+        node = node.args[0]
+        if not isinstance(node, list):
+            raise damaged("a tensor has no valid shape")
+    if len(node) > limits.DIMENSIONS:
+        raise limits.exceeded(f"a tensor has more than {limits.DIMENSIONS} dimensions")
+    for size in node:
+        if type(size) is not int or not 0 <= size < 1 << 62:
+            raise damaged("a tensor has a negative or invalid size or stride")
+    return tuple(node)

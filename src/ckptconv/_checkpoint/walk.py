@@ -1,0 +1,168 @@
+"""The one walk over a graph, which gives every slot its dotted path."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from .. import _limits as limits
+from .._pickles.nodes import Built, Call, Dict, Global, Node, text_of
+from .structure import Role, device_of, groups, tensor_in
+from .tensors import Tensor
+
+_NUMBERS = frozenset({int, float, bool, type(None)})
+_REVISITS = 500_000  # slots that may be seen again, to find the other paths of shared nodes
+
+
+class Site(NamedTuple):
+    """`holder[at]` is `node`. Assigning there edits the graph."""
+
+    path: str
+    node: Node
+    holder: list[Node]
+    at: int
+    role: Role
+    depth: int
+    first: bool  # whether this is the first path to the slot
+    parent: Node
+
+
+def join(path: str, label: str) -> str:
+    if not path or not label or label.startswith('["'):
+        return path + label
+    return f"{path}.{label}"
+
+
+def key_text(key: Node, position: int) -> str:
+    text = text_of(key)
+    if text is not None:
+        return text
+    if type(key) in _NUMBERS and (type(key) is not int or abs(key) < 1 << 64):
+        return str(key)
+    return device_of(key) or (key.full if isinstance(key, Global) else f"<key {position}>")
+
+
+def labels(items: Dict) -> list[str]:
+    """The keys as they appear in paths: quoted where two paths would read alike."""
+    keys = items[::2]
+    names = [key if type(key) is str else key_text(key, at) for at, key in enumerate(keys)]
+    branches = {
+        name
+        for name, value in zip(names, items[1::2], strict=True)
+        if isinstance(value, list) or (type(value) is Call and tensor_in(value) is None)
+    }
+    others = {name for name, key in zip(names, keys, strict=True) if type(key) is not str}
+    if not branches and not others and all(names):
+        return names
+    lengths = sorted({len(name) for name in branches})[:64]
+
+    def is_ambiguous(name: str) -> bool:
+        if not name or name in others:
+            return True
+        return "." in name and any(name[n : n + 1] == "." and name[:n] in branches for n in lengths)
+
+    return [
+        f"[{json.dumps(name, ensure_ascii=False)}]"
+        if type(key) is str and is_ambiguous(name)
+        else name
+        for name, key in zip(names, keys, strict=True)
+    ]
+
+
+def is_container(node: Node) -> bool:
+    kind = type(node)
+    if kind is Tensor:
+        return bool(node.steps or node.hooks or node.quantizer)
+    if kind is Call:
+        return bool(node.steps or node.args or node.kwargs) or type(node.func) is not Global
+    return isinstance(node, Built) or (isinstance(node, list) and len(node) > 0)
+
+
+class Walk:
+    """Depth first, without recursion.
+
+    A shared node is entered again under each of its paths, up to a limit, but never from inside
+    itself. Numbers and None are passed over unless `scalars` asks for them.
+    """
+
+    def __init__(
+        self,
+        roots: dict[str, Node],
+        budget: limits.Budget,
+        scalars: bool = False,
+        enter: Callable[[Site], bool] | None = None,
+    ) -> None:
+        self.visits: dict[int, int] = {}
+        self._roots = roots
+        self._scalars = scalars
+        self._enter = enter
+        # A graph has no more slots than its pickle has instructions, unless objects share state.
+        self._slots = 1_000_000 + 2 * budget.steps
+        self._characters = limits.PATH_CHARACTERS
+        self._revisits = _REVISITS
+
+    def __iter__(self) -> Iterator[Site]:
+        visits, inside = self.visits, set()
+        tops = (Site(p, n, [n], 0, Role.INNER, 0, True, None) for p, n in self._roots.items())
+        stack: list[tuple[int, Iterator[Site]]] = [(0, tops)]
+        while stack:
+            for site in stack[-1][1]:
+                yield site
+                node = site.node
+                if not is_container(node) or id(node) in inside:
+                    continue
+                if self._enter is not None and not self._enter(site):
+                    continue
+                count = visits.get(id(node), 0)
+                if count and (count >= limits.ALIASES or self._revisits <= 0):
+                    continue
+                if len(stack) > limits.DEPTH:
+                    if count:
+                        continue
+                    raise limits.exceeded(f"it nests more than {limits.DEPTH:,} levels deep")
+                visits[id(node)] = count + 1
+                inside.add(id(node))
+                stack.append((id(node), self._inside(site, first=not count)))
+                break
+            else:
+                inside.discard(stack.pop()[0])
+
+    def _spend(self, slots: int, characters: int, first: bool) -> bool:
+        if not first:
+            self._revisits -= 1 + slots + characters // 64
+            return self._revisits > 0
+        self._slots -= slots
+        self._characters -= characters
+        if self._slots < 0:
+            raise limits.exceeded("its objects share the same state too many times")
+        if self._characters < 0:
+            raise limits.exceeded(f"its paths come to over {limits.PATH_CHARACTERS:,} characters")
+        return True
+
+    def _inside(self, site: Site, first: bool) -> Iterator[Site]:
+        path, parent, scalars = site.path, site.node, self._scalars
+        for holder, role, skip in groups(parent):
+            depth = site.depth + (role is not Role.INNER)
+            wanted = range(len(holder))
+            names = None
+            if type(holder) is Dict and role is not Role.INNER:
+                wanted, names = wanted[1::2], labels(holder)
+            slots = [at for at in wanted if scalars or type(holder[at]) not in _NUMBERS]
+            size = len(slots) * len(path) + sum(map(len, names or ()))
+            if not self._spend(len(holder), size, first):
+                return
+            for at in slots:
+                if at in skip:
+                    continue
+                if names is not None:
+                    here = join(path, names[at >> 1])
+                else:
+                    here = path if role is Role.INNER else join(path, str(at))
+                yield Site(here, holder[at], holder, at, role, depth, first, parent)
+            if names is not None:
+                for at in range(0, len(holder), 2):
+                    key = holder[at]
+                    if type(key) is not str and type(key) not in _NUMBERS:
+                        here = join(path, f"<key {at >> 1}>")
+                        yield Site(here, key, holder, at, Role.KEY, depth, first, parent)

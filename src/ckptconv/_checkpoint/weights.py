@@ -1,0 +1,152 @@
+"""Which tensors are a checkpoint's weights, and what `state_dict()` would call them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from .. import _limits as limits
+from .._errors import OptionError
+from .._pickles.nodes import Node, text_of
+from .model import Archive
+from .structure import (
+    Role,
+    attributes,
+    class_of,
+    entries,
+    is_module,
+    is_script_object,
+    set_members,
+    tensor_in,
+    values_of,
+)
+from .tensors import AnyTensor, Storage, Tensor
+from .walk import Site, Walk, join, key_text
+
+_WRAPPER_KEYS: tuple[str, ...]
+_WRAPPER_KEYS = ("ema", "state_dict", "model_state_dict", "model", "module", "net", "network")
+_WRAPPER_KEYS += ("params_ema", "params", "weights")
+_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks")
+_PACKED_MODULES = ("torch.ao.nn.quantized", "torch.nn.quantized", "torch.ao.nn.intrinsic.quantized")
+
+ScriptFields = Callable[[str], list[str]]  # a TorchScript class's parameters, then its buffers
+
+
+@dataclass
+class Weights:
+    path: str  # where they were found
+    tensors: dict[str, AnyTensor] = field(default_factory=dict)
+    rivals: list[str] = field(default_factory=list)  # other places that could have been meant
+    uncertain: list[str] = field(default_factory=list)  # modules whose code shapes their keys
+    other_values: list[str] = field(default_factory=list)  # entries that are not tensors
+
+    def add(self, name: str, tensor: AnyTensor) -> None:
+        if self.tensors.setdefault(name, tensor) is not tensor:
+            raise OptionError(
+                "name-collision",
+                f"Two different tensors would both be named {name}. Leave one out with --drop, "
+                "or choose a part with --select.",
+            )
+
+
+def _tensor_sites(node: Node, budget: limits.Budget) -> Iterator[tuple[Site, AnyTensor]]:
+    def enter(site: Site) -> bool:
+        opaque = type(site.node) in (Archive, Storage) or tensor_in(site.node) is not None
+        return not opaque and site.role is not Role.KEY
+
+    for site in Walk({"": node}, budget, enter=enter):
+        if site.role is not Role.KEY and (tensor := tensor_in(site.node)) is not None:
+            yield site, tensor
+
+
+def _is_whole_module(node: Node) -> bool:
+    return is_script_object(node) or is_module(node)
+
+
+def _candidates(node: Node, budget: limits.Budget) -> list[tuple[str, Node]]:
+    held = values_of(entries(node))
+    return [
+        (key, held[key])
+        for key in _WRAPPER_KEYS
+        if key in held
+        and tensor_in(held[key]) is None
+        and next(_tensor_sites(held[key], budget), None) is not None
+    ]
+
+
+def find_weights(
+    root: Node, path: str, budget: limits.Budget, script: ScriptFields, descend: bool = True
+) -> Weights:
+    weights, node = Weights(path), root
+    seen: set[int] = set()
+    while descend and not _is_whole_module(node) and id(node) not in seen and len(seen) < 16:
+        seen.add(id(node))
+        found = _candidates(node, budget)
+        chosen = next((c for c in found if c[0] != "ema" or _is_whole_module(c[1])), None)
+        if chosen is None:
+            break
+        weights.rivals += [join(weights.path, key) for key, held in found if held is not chosen[1]]
+        weights.path, node = join(weights.path, chosen[0]), chosen[1]
+
+    items = entries(node)
+    if _is_whole_module(node):
+        _add_module(weights, node, script)
+    elif items is not None and all(type(value) is Tensor for value in items[1::2]):
+        for at in range(0, len(items), 2):
+            weights.add(key_text(items[at], at // 2), items[at + 1])
+    else:
+        for site, tensor in _tensor_sites(node, budget):
+            name = site.path.replace('["', ".").replace('"]', "").lstrip(".")
+            weights.add(name or path.rpartition(".")[2] or "tensor", tensor)
+        weights.other_values = [
+            join(weights.path, key)
+            for key, value in values_of(items).items()
+            if not isinstance(value, list) and tensor_in(value) is None and not entries(value)
+        ]
+    return weights
+
+
+def _members(node: Node, script: ScriptFields) -> tuple[dict[str, Node], dict[str, Node], bool]:
+    """A module's saved tensors, its submodules, and whether those tell the whole story."""
+    state = values_of(attributes(node))
+    if is_script_object(node):
+        saved = {name: state.get(name) for name in script(class_of(node))}
+        return saved, {k: v for k, v in state.items() if is_script_object(v)}, bool(state)
+    unsaved = {text_of(name) for name in set_members(state.get("_non_persistent_buffers_set"))}
+    buffers = values_of(entries(state.get("_buffers")))
+    saved = values_of(entries(state.get("_parameters")))
+    saved |= {name: buffer for name, buffer in buffers.items() if name not in unsaved}
+    hooked = any(entries(state.get(name)) for name in _HOOKS)
+    certain = is_module(node) and not hooked and not class_of(node).startswith(_PACKED_MODULES)
+    return saved, values_of(entries(state.get("_modules"))), certain
+
+
+def _add_module(weights: Weights, root: Node, script: ScriptFields) -> None:
+    """Shared modules appear under every name, so this has no visited set, only a budget."""
+    members: dict[int, tuple[dict[str, Node], dict[str, Node], bool]] = {}
+    names, characters = limits.STATE_DICT_NAMES, limits.PATH_CHARACTERS
+    inside: set[int] = set()
+    stack: list[tuple[str | None, Node]] = [("", root)]
+    while stack:
+        prefix, node = stack.pop()
+        if prefix is None:
+            inside.remove(id(node))
+            continue
+        if id(node) in inside:
+            continue
+        if id(node) not in members:
+            members[id(node)] = _members(node, script)
+        saved, children, certain = members[id(node)]
+        names -= 1 + len(saved) + len(children)
+        characters -= (len(saved) + len(children)) * len(prefix)
+        characters -= sum(map(len, saved)) + sum(map(len, children))
+        if names < 0 or characters < 0:
+            raise limits.exceeded("its shared modules would give a state dict too many names")
+        if not certain:
+            weights.uncertain.append(join(weights.path, prefix.rstrip(".")))
+        for name, value in saved.items():
+            if (tensor := tensor_in(value)) is not None:
+                weights.add(prefix + name, tensor)
+        inside.add(id(node))
+        stack.append((None, node))
+        stack += [(f"{prefix}{k}.", v) for k, v in reversed(children.items()) if v is not None]

@@ -1,0 +1,229 @@
+"""The commands and their flags."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .. import _api
+from .._errors import CheckpointError, bad_option
+from .._options import Options, byte_size
+from .._version import __version__
+from . import terminal
+from .report_text import check_text, conversion_text
+from .runner import Printer, Task, run_tasks
+
+app = typer.Typer(
+    help="Make a PyTorch checkpoint load on a Mac. Needs no model code, and runs nothing from the "
+    "file.\n\nStart with: ckptconv convert model.pt",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _option(*names: str, about: str, value: str | None = None, **more: Any) -> Any:
+    return typer.Option(*names, help=about, metavar=value, **more)
+
+
+def _path(name: str, about: str) -> Any:
+    return typer.Argument(metavar=name, help=about, readable=False)
+
+
+Sources = Annotated[list[Path], _path("SOURCE...", "Checkpoints, or folders to search for them.")]
+Target = Annotated[str, _option("--target", value="mps|cpu", about="Where the file must load.")]
+Json = Annotated[bool, _option("--json", about="Print one JSON object for each source.")]
+Quiet = Annotated[bool, _option("--quiet", "-q", about="Print only failures.")]
+Jobs = Annotated[int, _option("--jobs", "-j", value="N", min=1, about="Files to work on at once.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        terminal.write(f"ckptconv {__version__}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[
+        bool,
+        _option("--version", callback=_print_version, is_eager=True, about="Print the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def convert(
+    sources: Sources,
+    target: Target = "mps",
+    output: Annotated[
+        Path | None,
+        _option("--output", "-o", value="FILE", about="Where to write. Default: NAME.mps.pt."),
+    ] = None,
+    out_dir: Annotated[
+        Path | None, _option(value="DIR", about="Write under DIR, mirroring sub-folders.")
+    ] = None,
+    format: Annotated[
+        str | None, _option(value="pt|safetensors", about="Default: the source's own kind.")
+    ] = None,
+    state_dict: Annotated[
+        bool, _option("--state-dict", about="Write only the weights, as a flat dict.")
+    ] = False,
+    select: Annotated[str | None, _option(value="PATH", about="Keep only this part.")] = None,
+    drop: Annotated[
+        list[str] | None, _option(value="GLOB", about="Leave out (repeatable).")
+    ] = None,
+    strip_prefix: Annotated[
+        bool, _option("--strip-prefix", about="Remove the module. and _orig_mod. wrappers.")
+    ] = False,
+    dtype: Annotated[
+        str | None, _option(value="NAME", about="Cast weights to float32, float16 or bfloat16.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None, _option(value="GLOB", about="Spare from --dtype (repeatable).")
+    ] = None,
+    register_buffers: Annotated[
+        bool, _option("--register-buffers", about="Make model.to() move plain tensor attributes.")
+    ] = False,
+    on_overflow: Annotated[
+        str, _option(value="error|clamp|inf", about="For a value too large for its new dtype.")
+    ] = "error",
+    best_effort: Annotated[
+        bool, _option("--best-effort", about="Write the output even if blockers remain.")
+    ] = False,
+    max_shard_size: Annotated[
+        str | None, _option(value="SIZE", about="Write a folder of safetensors shards (say 2GB).")
+    ] = None,
+    verify: Annotated[bool, _option("--verify", about="Have torch check the output.")] = False,
+    dry_run: Annotated[bool, _option("--dry-run", about="Do everything but write.")] = False,
+    force: Annotated[
+        bool, _option("--force", about="Replace a file that is not our earlier output.")
+    ] = False,
+    update: Annotated[bool, _option("--update", about="Skip what is up to date.")] = False,
+    report: Annotated[
+        Path | None, _option(value="FILE", about="The JSON report. Default: OUTPUT.report.json.")
+    ] = None,
+    no_report: Annotated[bool, _option("--no-report", about="Write no JSON report.")] = False,
+    jobs: Jobs = 1,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Write a copy that is ready for the target.
+
+    Exits 0 when it is written, 1 when something blocks it, and 2 on failure.
+    """
+    from .. import _batch, _pipeline
+    from .._destination import Destination, Sources, choose_destination
+
+    printer = Printer(as_json, quiet)
+    batch = len(sources) > 1 or _batch.is_search(sources[0])
+    with printer.failures(None if len(sources) > 1 else sources[0]):
+        options = Options(
+            target=target,
+            format=format,
+            on_overflow=on_overflow,
+            best_effort=best_effort,
+            select=select,
+            state_dict=state_dict,
+            drop=tuple(drop or ()),
+            strip_prefix=strip_prefix,
+            dtype=dtype,
+            keep=tuple(keep or ()),
+            register_buffers=register_buffers,
+            max_shard_size=byte_size(max_shard_size),
+        )
+        found = _batch.find_sources(sources, out_dir)
+        if batch and (output or report):
+            raise bad_option("-o and --report take one source. For several, use --out-dir.")
+        if report and no_report:
+            raise bad_option("Give --report or --no-report, not both.")
+
+        def choose(item: _batch.Found) -> Destination:
+            folder = out_dir and out_dir / (item.within or "")
+            return choose_destination(item.path, options, output, folder, report or not no_report)
+
+        assigned, passed = _batch.assign(found, choose)
+    if passed and not quiet:
+        names = terminal.some([str(path) for path in passed], 3)
+        what = terminal.count(len(passed), "earlier output")
+        terminal.show([terminal.Line(f"Passed over {what}: {names}", wrap=2)], sys.stderr)
+
+    protected = Sources(source for source, _ in assigned)
+    tasks = []
+    for source, destination in assigned:
+        job = _pipeline.Job(source, destination, options, force, dry_run, verify, update)
+        text = partial(conversion_text, report_path=destination.report)
+        tasks.append(Task(source, partial(_pipeline.convert, job, sources=protected), text))
+    raise typer.Exit(run_tasks(tasks, jobs, printer, batch, checking=False))
+
+
+@app.command()
+def check(
+    sources: Sources,
+    target: Target = "mps",
+    jobs: Jobs = 1,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Say whether a file is ready for the target as it is.
+
+    Exits 0 when it is, 1 when it is not, and 2 on failure.
+    """
+    from .. import _batch, _pipeline
+
+    printer = Printer(as_json, quiet)
+    batch = len(sources) > 1 or _batch.is_search(sources[0])
+    with printer.failures(None if len(sources) > 1 else sources[0]):
+        options = Options(target)
+        paths = [item.path for item in _batch.find_sources(sources)]
+
+    def task(path: Path) -> Task:
+        return Task(path, lambda _: _pipeline.check(path, options), check_text)
+
+    raise typer.Exit(run_tasks([*map(task, paths)], jobs, printer, batch, checking=True))
+
+
+@app.command()
+def inspect(
+    source: Annotated[Path, _path("SOURCE", "A checkpoint.")],
+    depth: Annotated[int, _option(value="N", about="Levels of the tree to show.")] = 2,
+    everything: Annotated[bool, _option("--all", about="Do not shorten long lists.")] = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Show what a file holds, and what loading it would import."""
+    from .result_text import inspection_text
+
+    printer = Printer(as_json, quiet)
+    with printer.failures(source):
+        result = _api.inspect(source, depth=depth)
+    printer.result(result.to_json, inspection_text(result, everything))
+
+
+@app.command()
+def diff(
+    a: Annotated[Path, _path("A", "A checkpoint.")],
+    b: Annotated[Path, _path("B", "Another, in any format.")],
+    atol: Annotated[float, _option(value="X", about="Absolute tolerance.")] = 0.0,
+    rtol: Annotated[float, _option(value="X", about="Tolerance relative to A's values.")] = 0.0,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Compare two files tensor by tensor.
+
+    Exits 0 when they are the same, 1 when they differ, and 2 on failure.
+    """
+    from .result_text import diff_text
+
+    printer = Printer(as_json, quiet)
+    try:
+        result = _api.diff(a, b, atol=atol, rtol=rtol)
+    except CheckpointError as error:
+        printer.error(b if str(b) in error.message else a, error)
+        raise typer.Exit(2) from None
+    printer.result(result.to_json, diff_text(result))
+    raise typer.Exit(0 if result.equal else 1)

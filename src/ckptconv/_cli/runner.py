@@ -1,0 +1,168 @@
+"""Runs a command over its sources: threads, the progress bar, the output and the exit code."""
+
+from __future__ import annotations
+
+import json
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from .._errors import CheckpointError, NotReady
+from .._report import Report
+from . import terminal
+from .report_text import findings_text, summary_row
+from .terminal import Line
+
+if TYPE_CHECKING:
+    from collections.abc import Generator
+
+Progress = Callable[[int, int], None]
+Outcome = Report | CheckpointError
+
+
+@dataclass(frozen=True)
+class Printer:
+    as_json: bool
+    quiet: bool
+
+    def error(self, source: object, error: CheckpointError) -> None:
+        if self.as_json:
+            body = {"code": error.code, "message": error.message}
+            terminal.write(json.dumps({"source": source and str(source), "error": body}) + "\n")
+        where = f"{source}: " if source and str(source) not in error.message else ""
+        terminal.show([Line(f" {where}{error.message}", "error:", "red", wrap=2)], sys.stderr)
+
+    def result(self, as_json: Callable[[], str], as_text: Iterable[Line]) -> None:
+        if self.as_json:
+            terminal.write(as_json() + "\n")
+        elif not self.quiet:
+            terminal.show(as_text)
+
+    @contextmanager
+    def failures(self, source: object) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError as error:
+            self.error(source, error)
+            raise typer.Exit(2) from None
+
+
+@dataclass(frozen=True)
+class Task:
+    source: Path
+    run: Callable[[Progress], Report]
+    text: Callable[[Report], Iterable[Line]]
+
+
+class _Cancelled(BaseException):
+    """Stops the other threads' conversions when the main thread is interrupted."""
+
+
+class _Bar:
+    """One bar for all the sources, in their own bytes."""
+
+    def __init__(self, tasks: Sequence[Task], visible: bool) -> None:
+        self.cancelled = False
+        self._lock = threading.Lock()
+        self._bar = None
+        if visible and sys.stderr is not None and sys.stderr.isatty():
+            from tqdm import tqdm
+
+            from .._formats.detect import anchor
+            from .._provenance import stamps
+
+            self._sizes = [sum(s[0] for s in stamps(anchor(t.source)).values()) for t in tasks]
+            self._shown = [0] * len(tasks)
+            tqdm.set_lock(threading.RLock())  # its default lock starts a helper process on a Mac
+            self._bar = tqdm(total=sum(self._sizes), unit="B", unit_scale=True, leave=False)
+
+    def update(self, number: int, done: int, total: int) -> None:
+        if self.cancelled:
+            raise _Cancelled
+        if self._bar is not None:
+            with self._lock:
+                now = self._sizes[number] * done // max(total, 1)
+                self._bar.update(now - self._shown[number])
+                self._shown[number] = now
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        with self._lock:
+            if self._bar is not None:
+                self._bar.clear()
+            yield
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _outcomes(tasks: Sequence[Task], jobs: int, bar: _Bar) -> Generator[Outcome, None, None]:
+    """In the order of `tasks`, however many run at once."""
+
+    def attempt(number: int) -> Outcome:
+        outcome: Outcome
+        try:
+            outcome = tasks[number].run(partial(bar.update, number))
+        except NotReady as error:
+            outcome = error.report
+        except CheckpointError as error:
+            outcome = type(error)(error.code, error.message)  # a traceback would keep the graph
+        bar.update(number, 1, 1)
+        return outcome
+
+    if jobs == 1 or len(tasks) == 1:
+        yield from map(attempt, range(len(tasks)))
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        yield from pool.map(attempt, range(len(tasks)))
+    finally:
+        bar.cancelled = True
+        pool.shutdown(cancel_futures=True)
+
+
+def run_tasks(
+    tasks: Sequence[Task], jobs: int, printer: Printer, batch: bool, checking: bool
+) -> int:
+    """Returns the highest exit code."""
+    rows, code = [], 0
+    bar = _Bar(tasks, visible=not printer.quiet and (batch or not checking))
+    with closing(bar), closing(_outcomes(tasks, jobs, bar)) as outcomes:
+        for task, outcome in zip(tasks, outcomes, strict=True):
+            if not batch:
+                bar.close()
+            with bar.hidden():
+                if isinstance(outcome, CheckpointError):
+                    printer.error(task.source, outcome)
+                    rows.append(["failed", str(task.source), outcome.code, ""])
+                    code = 2
+                    continue
+                printer.result(outcome.to_json, () if batch else task.text(outcome))
+                refused = not checking and outcome.output is None
+                if refused and (batch or printer.quiet):
+                    _explain(outcome)
+            rows.append(summary_row(outcome, checking))
+            code = max(code, int(refused or (checking and not outcome.ready)))
+    if batch and rows and not printer.as_json and not printer.quiet:
+        totals = Counter(row[0] for row in rows)
+        summary = ", ".join(f"{number:,} {status}" for status, number in totals.items())
+        terminal.show([*terminal.table(rows, 0), Line(), Line(head=f"{summary}.")])
+    return code
+
+
+def _explain(report: Report) -> None:
+    """Why nothing was written, where the full text is not shown."""
+    blockers = [finding for finding in report.findings if finding.severity == "blocker"]
+    head = Line(f" {report.source}", f"Not ready for {report.target}:", "red")
+    terminal.show([head, *list(findings_text(blockers))[1:]], sys.stderr)

@@ -1,0 +1,104 @@
+"""Printing. Whatever came from a file is escaped here, so that it stays text."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable
+from typing import NamedTuple, TextIO
+
+_COLOURS = {
+    "bold": "1",
+    "dim": "2",
+    "red": "1;31",
+    "green": "1;32",
+    "yellow": "1;33",
+    "blue": "1;34",
+}
+_LONGEST = 2000
+
+
+class Line(NamedTuple):
+    """`head` takes the colour. With `wrap`, long text folds at that indentation."""
+
+    text: str = ""
+    head: str = ""
+    colour: str = "bold"
+    wrap: int | None = None
+
+
+def escaped(text: str) -> str:
+    if len(text) > _LONGEST:
+        text = text[:_LONGEST] + "..."
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def width() -> int:
+    return max(min(shutil.get_terminal_size((100, 24)).columns, 100), 40)
+
+
+def _format(line: Line, on_terminal: bool) -> str:
+    head = escaped(line.head)
+    text = head + escaped(line.text)
+    if line.wrap is not None and on_terminal:
+        import textwrap
+
+        indent = " " * line.wrap
+        text = textwrap.fill(
+            text,
+            width() - 1,
+            subsequent_indent=indent,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    if head and on_terminal and not plain and text.startswith(head):
+        text = f"\x1b[{_COLOURS[line.colour]}m{head}\x1b[0m{text[len(head) :]}"
+    return text
+
+
+def show(lines: Iterable[Line], stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    on_terminal = stream is not None and stream.isatty()
+    write("".join(_format(line, on_terminal) + "\n" for line in lines), stream)
+
+
+def write(text: str, stream: TextIO | None = None) -> None:
+    """A reader that has gone away (`| head`) stops the printing, not the work."""
+    stream = stream or sys.stdout
+    if stream is None:
+        return
+    try:
+        stream.write(text)
+        stream.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if not isinstance(error, BrokenPipeError) and stream is sys.stdout:
+            write(f"error: Cannot print the result: {error.strerror}.\n", sys.stderr)
+            raise SystemExit(2) from None
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(number: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if number < 999.5:
+            return f"{number:.3g} {unit}"
+        number /= 1000
+    return f"{number:.3g} TB"
+
+
+def some(names: list[str], most: int) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def table(rows: list[list[str]], indent: int = 2) -> list[Line]:
+    rows = [[escaped(cell) for cell in row] for row in rows]
+    widths = [min(max(map(len, column)), 60) for column in zip(*rows, strict=True)]
+    return [Line(" " * indent + "  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows]

@@ -1,0 +1,1 @@
+"""Containers: detection, a reader for each, and the writers."""

@@ -1,0 +1,110 @@
+"""Reads tar archives, and the tar format of torch 0.1."""
+
+from __future__ import annotations
+
+import struct
+import tarfile
+
+from .. import _limits as limits
+from .._checkpoint.dialect import Context, TorchDialect, storage_type
+from .._checkpoint.model import Checkpoint
+from .._checkpoint.tensors import Storage, Tensor
+from .._errors import damaged, truncated
+from .._pickles.nodes import Node, Tuple, text_of
+from .._streaming.blobs import Blob, BlobFile
+from .storage_ids import count, key_of, window
+
+TORCH_MEMBERS = {"storages", "tensors", "pickle"}
+
+
+def read_members(blob: Blob) -> dict[str, Blob]:
+    members: dict[str, Blob] = {}
+    try:
+        with tarfile.TarFile(fileobj=BlobFile(blob)) as archive:
+            for info in archive:
+                if info.size < 0 or info.sparse is not None or info.name in members:
+                    raise damaged(f"the member {info.name} is not valid, or appears twice")
+                if info.offset_data + info.size > blob.size:
+                    raise truncated(f"inside the member {info.name}")
+                if info.isreg():
+                    members[info.name] = blob.slice(info.offset_data, info.size)
+            closed = archive.offset < blob.size
+    except (tarfile.TarError, OSError, ValueError, IndexError, RecursionError) as error:
+        if blob.size % tarfile.RECORDSIZE:
+            raise truncated("inside the tar archive") from None
+        raise damaged(f"it is not a valid tar archive ({error})") from None
+    if not set(members) >= TORCH_MEMBERS and (not closed or blob.size % tarfile.BLOCKSIZE):
+        raise truncated("inside the tar archive")
+    return members
+
+
+class _Cursor:
+    """A member that mixes pickles with binary fields."""
+
+    def __init__(self, blob: Blob, dialect: TorchDialect, names: set[str]) -> None:
+        self._blob = blob
+        self._dialect = dialect
+        self._names = names
+        self._at = 0
+
+    def value(self) -> Node:
+        pickle = self._dialect.read(self._blob, self._at)
+        self._dialect.budget.spend(steps=50)
+        self._names |= pickle.names
+        self._at = pickle.end
+        return pickle.root
+
+    def take(self, size: int) -> Blob:
+        if self._at + size > self._blob.size:
+            raise damaged("a member of the tar archive ends early")
+        self._at += size
+        return self._blob.slice(self._at - size, size)
+
+    def numbers(self, layout: str) -> tuple[int, ...]:
+        size = struct.calcsize(layout)
+        return struct.unpack(layout, self.take(size).read(0, size))
+
+
+def _row(node: Node, length: int) -> Tuple:
+    if type(node) is not Tuple or len(node) != length:
+        raise damaged("a record in the tar archive is not valid")
+    return node
+
+
+def read(members: dict[str, Blob], context: Context) -> Checkpoint:
+    objects: dict[str, Node] = {}
+    names: set[str] = set()
+
+    def find(key: Node, kinds: tuple[type, ...] = (Storage, Tensor)) -> Node:
+        if type(objects.get(key_of(key))) not in kinds:
+            raise damaged(f"the storage or tensor {key_of(key)} is missing")
+        return objects[key_of(key)]
+
+    def resolve(identifier: Node) -> Node:  # a tuple is a class with its source code
+        return identifier[0] if type(identifier) is Tuple and identifier else find(identifier)
+
+    cursor = _Cursor(members["storages"], TorchDialect(context), names)
+    for _ in range(count(cursor.value())):
+        key, location, cls = _row(cursor.value(), 3)
+        dtype = storage_type(cls)[0]
+        size = count(cursor.numbers("<q")[0]) * dtype.size
+        objects[key_of(key)] = Storage(dtype, size, text_of(location) or "cpu", cursor.take(size))
+    views = cursor.value()
+    for view in views if type(views) is list else [None]:
+        key, base, offset, size = _row(view, 4)
+        objects[key_of(key)] = window(find(base, (Storage,)), offset, size)
+
+    cursor = _Cursor(members["tensors"], TorchDialect(context), names)
+    for _ in range(count(cursor.value())):
+        key, storage, _cls = _row(cursor.value(), 3)
+        rank = cursor.numbers("<i4x")[0]
+        if not 0 <= rank <= limits.DIMENSIONS:
+            raise damaged("a tensor has no valid shape")
+        *geometry, offset = cursor.numbers(f"<{2 * rank + 1}q")
+        shape, stride = geometry[:rank], geometry[rank:]
+        objects[key_of(key)] = Tensor(find(storage, (Storage,)), offset, shape, stride)
+
+    pickle = TorchDialect(context, resolve).read(members["pickle"])
+    pickle.names |= names
+    pickle.basic = False  # torch refuses the whole format under weights_only
+    return Checkpoint("tar", {"data": pickle})

@@ -1,0 +1,72 @@
+"""The options of a conversion that decide its output's bytes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from ._dtypes import BY_NAME, DType
+from ._errors import bad_option
+from ._targets import TARGETS
+
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_UNITS |= {"KI": 1 << 10, "MI": 1 << 20, "GI": 1 << 30, "TI": 1 << 40}
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str = "mps"
+    format: str | None = None
+    on_overflow: str = "error"
+    best_effort: bool = False
+    select: str | None = None
+    state_dict: bool = False
+    drop: tuple[str, ...] = ()
+    strip_prefix: bool = False
+    dtype: str | None = None
+    keep: tuple[str, ...] = ()
+    register_buffers: bool = False
+    max_shard_size: int | None = None
+
+    def __post_init__(self) -> None:
+        _choose("--target", self.target, TARGETS)
+        _choose("--format", self.format or "pt", ("pt", "safetensors"))
+        _choose("--on-overflow", self.on_overflow, ("error", "clamp", "inf"))
+        _choose("--dtype", self.dtype or "float32", ("float32", "float16", "bfloat16"))
+        if self.keep and not self.dtype:
+            raise bad_option(
+                "--keep names exceptions to --dtype. Give --dtype too, or drop --keep."
+            )
+        if self.max_shard_size and self.format == "pt":
+            raise bad_option("--max-shard-size writes safetensors. Leave out --format pt.")
+
+    @property
+    def wanted_dtype(self) -> DType | None:
+        return BY_NAME[self.dtype] if self.dtype else None
+
+
+def _choose(flag: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise bad_option(f"{flag} cannot be {value!r}. Use one of: {', '.join(choices)}.")
+
+
+def patterns(value: str | Iterable[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+def dtype_name(value: object) -> str | None:
+    """Takes a name or a torch.dtype."""
+    return None if value is None else str(value).removeprefix("torch.")
+
+
+def byte_size(value: int | str | None) -> int | None:
+    if value is None:
+        return None
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *((?:[KMGT]I?)?)B?", str(value).strip().upper())
+    size = int(float(match[1]) * _UNITS[match[2]]) if match else 0
+    if size <= 0:
+        raise bad_option(
+            f"--max-shard-size cannot be {value!r}. Give a size such as 500MB or 2GiB."
+        )
+    return size

@@ -1,0 +1,41 @@
+"""Takes every tensor off the device that saved it."""
+
+from __future__ import annotations
+
+import re
+
+from .._checkpoint.tensors import AnyTensor, Tensor
+from .._dtypes import UINT8
+from .._report import Change
+from .plan import Plan
+
+_RNG_NAME = re.compile(r"rng|random|generator", re.IGNORECASE)
+_CPU_RNG_BYTES = 5056  # torch.get_rng_state()
+
+
+def is_rng_state(tensor: AnyTensor, paths: list[str]) -> bool:
+    if tensor.dtype is not UINT8 or len(tensor.shape) != 1:
+        return False
+    return tensor.shape == (_CPU_RNG_BYTES,) or any(map(_RNG_NAME.search, paths))
+
+
+def move_tensors(plan: Plan) -> None:
+    for tensor, paths in plan.index.tensors.items():
+        if tensor.location == "meta":
+            tensor.device = "meta"
+            continue
+        if type(tensor) is Tensor and tensor.dtype is UINT8 and is_rng_state(tensor, paths):
+            if plan.target.is_accelerator:
+                plan.find(
+                    "rng-state",
+                    "note",
+                    paths[0],
+                    "This looks like a random generator's state, which torch takes only from the "
+                    'CPU. map_location="mps" would move it, and set_rng_state would then fail.',
+                    "Load without map_location, or with ckptconv.load, which leaves it on the CPU.",
+                )
+        else:
+            tensor.device = plan.device
+        if tensor.location != "cpu":
+            change = Change("device", paths[0], tensor.location, "cpu", tuple(paths[1:]))
+            plan.changes.append(change)

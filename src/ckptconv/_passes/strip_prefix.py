@@ -1,0 +1,92 @@
+"""--strip-prefix: removes what DataParallel and torch.compile wrap around a model."""
+
+from __future__ import annotations
+
+from .._checkpoint.index import build_index
+from .._checkpoint.structure import (
+    Role,
+    attributes,
+    class_of,
+    entries,
+    roots,
+    tensor_in,
+    values_of,
+)
+from .._checkpoint.walk import Site, Walk, join
+from .._errors import OptionError
+from .._pickles.nodes import Dict, Node, text_of
+from .plan import Plan
+
+_PREFIXES = ("module.", "_orig_mod.")
+_WRAPPERS = {
+    "torch.nn.parallel.data_parallel.DataParallel": "module",
+    "torch.nn.parallel.distributed.DistributedDataParallel": "module",
+    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
+}
+
+
+def stripped(name: str) -> str:
+    """Inside a name only `_orig_mod` goes: a model may call a part of its own `module`."""
+    at = 0
+    while name.startswith(_PREFIXES, at):
+        at = name.index(".", at) + 1
+    return name[at:].replace("._orig_mod.", ".")
+
+
+def module_versions(mapping: Node) -> Dict | None:
+    """A state dict's `_metadata`, which is keyed by module prefix."""
+    return entries(values_of(attributes(mapping)).get("_metadata"))
+
+
+def unwrapped(node: Node) -> Node:
+    for _ in range(8):
+        name = _WRAPPERS.get(class_of(node))
+        inner = values_of(entries(values_of(attributes(node)).get("_modules"))) if name else {}
+        if name is None or inner.get(name) is None:
+            break
+        node = inner[name]
+    return node
+
+
+def is_state_dict(items: Dict) -> bool:
+    return any(tensor_in(value) is not None for value in items[1::2])
+
+
+def strip_prefix(plan: Plan) -> None:
+    pickle = plan.checkpoint.pickles["data"]
+    sites: list[Site] = [s for s in Walk({plan.path: pickle.root}, plan.budget) if s.first]
+    renamed: set[int] = set()
+    removed = False
+    for site in sites:
+        if (inner := unwrapped(site.node)) is not site.node and site.role is not Role.KEY:
+            plan.change("prefix", site.path, class_of(site.node), class_of(inner))
+            site.holder[site.at], removed = inner, True
+            if site.parent is None:
+                pickle.root = inner
+        elif (items := entries(site.node)) and id(items) not in renamed:
+            renamed.add(id(items))
+            if is_state_dict(items):
+                _rename(plan, site, items)
+    if removed:
+        plan.index.keep_only(build_index(roots(plan.checkpoint), plan.budget))
+
+
+def _rename(plan: Plan, site: Site, items: Dict) -> None:
+    owners: dict[str, str] = {}
+    for at in range(0, len(items), 2):
+        if (name := text_of(items[at])) is None:
+            continue
+        new = stripped(name)
+        if owners.setdefault(new, name) != name:
+            raise OptionError(
+                "name-collision",
+                f"--strip-prefix would give {owners[new]} and {name} the same name. Leave one out "
+                "with --drop, or choose a part with --select.",
+            )
+        if new != name:
+            plan.change("prefix", join(site.path, name), name, new)
+            items[at] = new
+    if (versions := module_versions(site.node)) is not None:
+        # A wrapper comes before the module inside it, whose version is the one to keep.
+        kept = {stripped(f"{k}.")[:-1]: v for k, v in values_of(versions).items()}
+        versions[:] = [node for pair in kept.items() for node in pair]

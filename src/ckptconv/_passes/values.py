@@ -1,0 +1,124 @@
+"""Rewrites the pickled values that tie a file to one machine: devices, types and paths."""
+
+from __future__ import annotations
+
+import re
+
+from .. import _dtypes as dtypes
+from .._checkpoint.dialect import DillType
+from .._checkpoint.structure import (
+    Role,
+    attributes,
+    class_of,
+    device_of,
+    is_module,
+    set_members,
+)
+from .._checkpoint.walk import Site
+from .._pickles.nodes import Call, FrozenSet, Global, Node, Tuple, text_of
+from .plan import Plan
+
+_DEVICE_TEXT = re.compile(r"(cuda|xla|hpu|xpu|npu)(:\d+)?")
+_TYPE_MODULES = ("torch", "torch.cuda", "torch.sparse", "torch.cuda.sparse")
+_GENERATORS = ("torch._C.Generator", "torch.Generator")
+
+
+def rewrite_values(plan: Plan) -> None:
+    frozen = _hashed_holders(plan.index.keys) | _check_generators(plan)
+    made: dict[int, Node] = {}  # so that what was one object stays one
+
+    def replace(site: Site, kind: str, old: str, new: str, node: Node) -> None:
+        if kind != "class" and (site.role is Role.KEY or id(site.holder) in frozen):
+            return  # two keys could become equal, and one entry would be lost
+        node = site.holder[site.at] = made.setdefault(id(site.node), node)
+        if site.parent is None and site.path == plan.path:
+            plan.checkpoint.pickles["data"].root = node
+        plan.change(kind, site.path, old, new)
+
+    for site in plan.index.names:
+        if (found := _portable_name(site.node, plan)) is not None:
+            replace(site, found[0], _spelling(site.node), found[1].full, found[1])
+    for site in plan.index.calls:
+        call = site.node
+        device = device_of(call)
+        if device is not None and device != "meta" and device != plan.device:
+            new = Call(call.func, Tuple([plan.device]))
+            replace(site, "device", device, plan.device, new)
+        elif isinstance(call.func, Global) and (found := _portable_name(call.func, plan)):
+            plan.change(found[0], site.path, _spelling(call.func), found[1].full)
+            if call.func.name == "WindowsPath":
+                call.args = Tuple((text_of(part) or "").replace("\\", "/") for part in call.args)
+            call.func = found[1]
+    for site in plan.index.strings:
+        text = text_of(site.node) if len(site.path) < 1000 else None
+        if text and site.role is not Role.KEY and _DEVICE_TEXT.fullmatch(text):
+            plan.find(
+                "device-string",
+                "note",
+                site.path,
+                f'This is the string "{text}". It was left alone, as only the code knows its use.',
+                'If the code moves things there, set it to "mps" or "cpu" after loading.',
+            )
+
+
+def _spelling(name: Global) -> str:
+    return f"dill's {name.name}" if type(name) is DillType else name.full
+
+
+def _portable_name(name: Global, plan: Plan) -> tuple[str, Global] | None:
+    """The kind of change, and the name to use instead."""
+    if type(name) is DillType:
+        return "class", Global(name.module, name.name)
+    if name.module in ("pathlib", "pathlib._local"):
+        new = Global("pathlib", "Path" if name.name == "WindowsPath" else name.name)
+        return ("class", new) if new.full != name.full else None
+    if name.module not in _TYPE_MODULES:
+        return None
+    if (dtype := dtypes.BY_GLOBAL.get(name.full)) is not None:
+        cast = None if dtype.is_float8 else plan.target.casts.get(dtype)
+        return ("type", Global("torch", cast.name)) if cast else None
+    dtype = dtypes.BY_TENSOR_TYPE.get(name.name) or dtypes.BY_STORAGE.get(name.name)
+    if dtype is None:
+        return None
+    stem = plan.target.casts.get(dtype, dtype).storage
+    suffix = "Tensor" if name.name.endswith("Tensor") else "Storage"
+    new = Global(name.module.replace(".cuda", ""), f"{stem}{suffix}")
+    return ("type", new) if new.full != name.full else None
+
+
+def _hashed_holders(keys: list[Node]) -> set[int]:
+    """The containers whose contents may decide whether two keys are equal."""
+    holders: set[int] = set()
+    stack = list(keys)
+    while stack:
+        node = stack.pop()
+        if id(node) in holders:
+            continue
+        if type(node) in (Tuple, FrozenSet):
+            holders.add(id(node))
+            stack += node
+        elif type(node) is Call and not is_module(node):
+            holders.add(id(node))
+            stack += [node.args, *set_members(node)]
+            if (state := attributes(node)) is not None and id(state) not in holders:
+                holders.add(id(state))
+                stack += state
+    return holders
+
+
+def _check_generators(plan: Plan) -> set[int]:
+    """A generator's state fits only its own device, so that device must not be rewritten."""
+    holders = set()
+    for site in plan.index.calls:
+        if site.node.args and class_of(site.node) in _GENERATORS:
+            holders.add(id(site.node.args))
+            device = device_of(site.node.args[0]) or "cpu"
+            if device.partition(":")[0] not in ("cpu", plan.target.name, plan.device.split(":")[0]):
+                plan.find(
+                    "device-generator",
+                    "blocker",
+                    site.path,
+                    f"This random generator lives on {device}, and its state fits no other device.",
+                    "Leave it out with --drop, and seed a new one after loading.",
+                )
+    return holders

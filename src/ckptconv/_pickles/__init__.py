@@ -1,0 +1,1 @@
+"""Pickles as inert graphs: nothing here imports or calls what a pickle names."""

@@ -1,0 +1,89 @@
+"""What `inspect` and `diff` return."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._report import SCHEMA_VERSION, Finding
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    return value
+
+
+class _Result:
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema_version": SCHEMA_VERSION, **_plain(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), allow_nan=False)
+
+
+@dataclass(slots=True)
+class TensorInfo:
+    path: str
+    dtype: str
+    shape: tuple[int, ...]
+    device: str
+    layout: str
+    bytes: int
+    aliases: tuple[str, ...]
+
+
+@dataclass(slots=True)
+class TreeRow:
+    path: str
+    depth: int
+    summary: str
+
+
+@dataclass(kw_only=True)
+class Inspection(_Result):
+    """The result of `inspect`. docs/report.md describes each field."""
+
+    source: str
+    format: str
+    size: int
+    tensors: list[TensorInfo]
+    dtypes: dict[str, int]
+    devices: dict[str, int]
+    tree: list[TreeRow]
+    findings: list[Finding]
+    imports: list[str]
+    weights_only: bool
+
+
+@dataclass(slots=True)
+class TensorDiff:
+    """The errors and the count are None where the two cannot be compared value by value."""
+
+    path: str
+    dtype_a: str
+    dtype_b: str
+    shape_a: tuple[int, ...]
+    shape_b: tuple[int, ...]
+    mismatched: int | None = None
+    max_abs_error: float | None = None
+    max_rel_error: float | None = None
+
+
+@dataclass(kw_only=True)
+class Diff(_Result):
+    """The result of `diff`. docs/report.md describes each field."""
+
+    a: str
+    b: str
+    equal: bool = True
+    compared: str = "paths"
+    identical: int = 0
+    added: list[str] = field(default_factory=list)
+    removed: list[str] = field(default_factory=list)
+    changed: list[TensorDiff] = field(default_factory=list)
+    within_tolerance: list[TensorDiff] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""The only code that imports torch: `load` and --verify."""

@@ -1,0 +1,131 @@
+"""--verify: torch reads the output, and compares each tensor with its own cast of the source."""
+
+from __future__ import annotations
+
+import functools
+import io
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._checkpoint.tensors import Tensor
+from .._dtypes import PACKED, DType
+from .._errors import CheckpointError, WriteError
+from .._formats.torch_writer import Planned
+from .._options import Options
+from .._streaming.tiles import boxes, read_box
+from .inert import LazyTensor, TensorLister
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_STORED = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
+
+
+def _failure(what: str) -> WriteError:
+    return WriteError(
+        "verify-failed",
+        f"Verification failed: {what}. The output was not kept. Check the disk and try again; if "
+        "it fails the same way, please report it as a fault in ckptconv.",
+    )
+
+
+def verify(path: Path, kind: str, planned: Planned, options: Options, ready: bool) -> None:
+    on_mps = ready and options.target == "mps" and torch.backends.mps.is_available()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch deprecates the storages that it loads through
+        try:
+            for source, built in _pairs(path, kind, planned):
+                if source.dtype not in PACKED:
+                    _compare(source, built(), options.on_overflow == "clamp", on_mps)
+        except CheckpointError:
+            raise
+        except Exception as error:  # torch raises many types, and each is the verdict
+            raise _failure(f"torch {torch.__version__} cannot read it ({error})") from error
+
+
+def _pairs(
+    file: Path | io.BytesIO, kind: str, planned: Planned
+) -> Iterator[tuple[Tensor, LazyTensor]]:
+    if kind == "safetensors":
+        from safetensors import safe_open
+
+        with safe_open(str(file), "pt") as reader:
+            yield from _zip(
+                planned, "data", [functools.partial(reader.get_tensor, k) for k in planned.keys]
+            )
+    elif kind == "pickle" and isinstance(file, Path):
+        with file.open("rb") as stream:
+            lister = TensorLister(stream)
+            lister.load()
+        yield from _zip(planned, "data", lister.tensors)
+    else:
+        with file.open("rb") if isinstance(file, Path) else file as stream:
+            archive = torch._C.PyTorchFileReader(stream)
+            for name in planned.tensors:
+                record = functools.lru_cache(1)(functools.partial(_record, archive, name))
+                lister = TensorLister(io.BytesIO(archive.get_record(f"{name}.pkl")), record)
+                lister.load()
+                yield from _zip(planned, name, lister.tensors)
+    for data, inner in planned.embedded:
+        yield from _pairs(io.BytesIO(data), "zip", inner)
+
+
+def _record(archive: Any, folder: str, key: str, size: int) -> Any:
+    data = archive.get_storage_from_record(f"{folder}/{key}", size, torch.uint8)
+    return data.storage().untyped()
+
+
+def _zip(
+    planned: Planned, name: str, built: list[LazyTensor]
+) -> Iterator[tuple[Tensor, LazyTensor]]:
+    if len(built) != len(planned.tensors[name]):
+        raise _failure(f"torch finds {len(built)} tensors, not {len(planned.tensors[name])}")
+    return zip(planned.tensors[name], built, strict=True)
+
+
+def _torch_dtype(dtype: DType) -> torch.dtype:
+    result: torch.dtype = getattr(torch, _STORED.get(dtype.name, dtype.name))
+    return result
+
+
+def _numbers(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.resolve_conj().resolve_neg().reshape(-1).contiguous()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def _cast(values: torch.Tensor, source: Tensor, clamp: bool) -> torch.Tensor:
+    if source.dtype is source.target:
+        return _numbers(values)
+    through = torch.complex64 if values.is_complex() else torch.float32
+    result = _numbers(values.to(through).to(_torch_dtype(source.target)))
+    if clamp and source.dtype.size >= source.target.size:
+        largest = torch.finfo(result.dtype).max
+        result = torch.where(_numbers(values).isfinite(), result.clamp(-largest, largest), result)
+    return result
+
+
+def _compare(source: Tensor, actual: torch.Tensor, clamp: bool, on_mps: bool) -> None:
+    what = f"the tensor {source.path}"
+    if tuple(actual.shape) != source.shape or actual.dtype != _torch_dtype(source.target):
+        raise _failure(f"{what} is {actual.dtype} {list(actual.shape)}")
+    for box in boxes(source.shape, source.dtype.size, source.stride):
+        raw = torch.frombuffer(read_box(source.view, box), dtype=torch.uint8)
+        expected = _cast(raw.view(_torch_dtype(source.dtype)), source, clamp)
+        found = _numbers(actual[tuple(slice(at, at + n) for at, n in box)])
+        bits = _BITS[found.element_size()]
+        same = found.clone(memory_format=torch.contiguous_format).view(bits) == expected.view(bits)
+        if source.target.kind in ("float", "complex") and not bool(same.all()):
+            same |= found.float().isnan() & expected.float().isnan()
+        if not bool(same.all()):
+            raise _failure(f"{what} differs from torch's own cast of the source")
+    if on_mps:
+        try:
+            actual.to("mps")
+        except (TypeError, RuntimeError) as error:
+            raise WriteError(
+                "verify-failed",
+                f"This Mac refuses {what} on MPS ({error}). The output was not kept. Update torch "
+                "and macOS, or convert with --dtype float32.",
+            ) from error

@@ -1,0 +1,1 @@
+"""Bytes in and out: lazy sources, cast kernels, the chunked copy, and atomic outputs."""

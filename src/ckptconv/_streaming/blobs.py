@@ -1,0 +1,156 @@
+"""Lazy ranges of bytes, and the checksums that cover them."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from zlib_ng import zlib_ng
+
+from .. import _limits as limits
+from .._errors import ReadError
+
+crc32 = zlib_ng.crc32
+
+
+def crc32_combine(first: int, second: int, second_size: int) -> int:
+    """The CRC of two ranges joined."""
+    return int(zlib_ng.crc32_combine(first, second, second_size))
+
+
+class Source(Protocol):
+    """Random access to bytes, from any thread. Reads are in range and never short."""
+
+    def read(self, offset: int, size: int) -> bytes: ...
+
+    def read_into(self, offset: int, buffer: memoryview) -> None: ...
+
+
+class _Memory:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._data[offset : offset + size]
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self._data)[offset : offset + len(buffer)]
+
+
+class Blob:
+    """A range of a source. Making or slicing one reads nothing."""
+
+    __slots__ = ("checksum", "offset", "size", "source")
+
+    def __init__(
+        self, source: Source, offset: int, size: int, checksum: Checksum | None = None
+    ) -> None:
+        self.source = source
+        self.offset = offset
+        self.size = size
+        self.checksum = checksum
+
+    @staticmethod
+    def of(data: bytes) -> Blob:
+        return Blob(_Memory(data), 0, len(data))
+
+    def slice(self, start: int, size: int) -> Blob:
+        return Blob(self.source, self.offset + start, size, self.checksum)
+
+    def read(self, start: int, size: int) -> bytes:
+        """Up to `size` bytes: fewer at the end of the range."""
+        size = min(size, self.size - start)
+        return self.source.read(self.offset + start, size) if size > 0 else b""
+
+    def chunks(self, size: int = limits.MIB) -> Iterator[bytes]:
+        for start in range(0, self.size, size):
+            yield self.read(start, size)
+
+    def read_all(self, limit: int, what: str) -> bytes:
+        if self.size > limit:
+            raise limits.exceeded(f"{what} is larger than {limit:,} bytes")
+        self.verify()
+        return self.read(0, self.size)
+
+    def verify(self) -> None:
+        if self.checksum is not None:
+            self.checksum.verify()
+
+
+class Checksum:
+    """The CRC-32 that an archive stores for a member, checked from the ranges that were read."""
+
+    __slots__ = ("expected", "label", "offset", "passed", "seen", "size", "source", "tensor")
+
+    def __init__(self, source: Source, offset: int, size: int, expected: int, label: str) -> None:
+        self.source = source
+        self.offset = offset
+        self.size = size
+        self.expected = expected
+        self.label = label
+        self.tensor = ""  # the path of a tensor in it, once that is known
+        self.passed = False
+        self.seen: dict[int, tuple[int, int]] = {}
+
+    def saw(self, offset: int, size: int, crc: int) -> None:
+        if size == self.size:
+            self._judge(crc)
+        elif size:
+            self.seen[offset] = (size, crc)
+
+    def verify(self) -> None:
+        """Read whatever no one has reported through `saw`, then compare."""
+        if self.passed:
+            return
+        crc, position, end = 0, self.offset, self.offset + self.size
+        while position < end:
+            if position in self.seen:
+                size, part = self.seen[position]
+                crc = crc32_combine(crc, part, size)
+            else:
+                size = min(limits.MIB, end - position)
+                crc = crc32(self.source.read(position, size), crc)
+            position += size
+        self._judge(crc)
+
+    def _judge(self, crc: int) -> None:
+        if crc != self.expected:
+            what = f"the tensor {self.tensor} ({self.label})" if self.tensor else self.label
+            raise ReadError(
+                "checksum",
+                f"The file is damaged: {what} fails its CRC check. torch would "
+                "load it without a word, with wrong values. Download or copy the file again.",
+            )
+        self.passed = True
+
+
+class BlobFile(io.RawIOBase):
+    """A blob as a file, for zipfile and tarfile to read directories from."""
+
+    def __init__(self, blob: Blob) -> None:
+        self._blob = blob
+        self._position = 0
+        self._total = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, self._blob.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start")
+        self._position = position
+        return position
+
+    def read(self, size: Any = -1) -> bytes:
+        left = max(self._blob.size - self._position, 0)
+        size = left if size is None or size < 0 else min(size, left)
+        self._total += size
+        if self._total > limits.DIRECTORY_BYTES:
+            raise limits.exceeded(
+                f"its archive directory is larger than {limits.DIRECTORY_BYTES // limits.MIB} MiB"
+            )
+        data = self._blob.read(self._position, size)
+        self._position += size
+        return data

@@ -1,0 +1,179 @@
+"""The files that one command reads, and the scratch space for what it must unpack.
+
+Files are read, never mapped: a mapped file that a trainer truncates kills the process.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from io import BufferedReader
+from pathlib import Path
+from typing import IO
+
+from .._errors import ReadError, WriteError, reason
+from .blobs import Blob
+
+_OPEN_PER_THREAD = 4  # an unzipped checkpoint has thousands of files; macOS allows 256 open
+_BUFFER = 8192
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def cannot_read(path: Path, error: OSError) -> ReadError:
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return ReadError("not-found", f"There is no file at {path}. Check the path.")
+    return ReadError(
+        "unreadable", f"Cannot read {path}: {reason(error)}. Check its permissions and its disk."
+    )
+
+
+class DiskFile:
+    def __init__(self, files: Files, path: Path, status: os.stat_result) -> None:
+        self.path = path
+        self.status = status
+        self._files = files
+
+    def read(self, offset: int, size: int) -> bytes:
+        try:
+            handle = self._files.handle(self)
+            handle.seek(offset)
+            data = handle.read(size)
+        except OSError as error:
+            raise cannot_read(self.path, error) from None
+        if len(data) != size:
+            raise self.changed()
+        return data
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        try:
+            handle = self._files.handle(self)
+            handle.seek(offset)
+            size = handle.readinto(buffer)
+        except OSError as error:
+            raise cannot_read(self.path, error) from None
+        if size != len(buffer):
+            raise self.changed()
+
+    def changed(self) -> ReadError:
+        return ReadError(
+            "source-changed",
+            f"{self.path} changed while it was being read. Wait until the program that is saving "
+            "or downloading it has finished, then try again.",
+        )
+
+
+class _Spool:
+    """One unnamed temporary file that holds everything unpacked."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+        self._lock = threading.RLock()  # what is being appended may be read from the spool too
+        self._size = 0
+
+    def append(self, chunks: Iterable[bytes]) -> Blob:
+        import tempfile
+
+        with self._lock:
+            start = self._size
+            try:
+                if self._file is None:
+                    self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                for chunk in chunks:
+                    self._file.seek(self._size)
+                    self._size += self._file.write(chunk)
+                self._file.flush()
+            except OSError as error:
+                raise WriteError(
+                    "unwritable",
+                    f"Cannot unpack the file into the temporary folder: {reason(error)}. "
+                    "Free some space, or set TMPDIR to a folder that has room.",
+                ) from None
+            return Blob(self, start, self._size - start)
+
+    def read(self, offset: int, size: int) -> bytes:
+        with self._lock:
+            assert self._file is not None
+            self._file.seek(offset)
+            return self._file.read(size)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.read(offset, len(buffer))
+
+    def close(self) -> None:
+        if self._file is not None:
+            try:
+                self._file.close()
+            except OSError:
+                return  # a full disk fails the last flush too, and has been reported
+
+
+class Files:
+    """Opens sources, and notices if one changes before the work is done."""
+
+    def __init__(self) -> None:
+        self.opened: list[DiskFile] = []
+        self.spool = _Spool()
+        self._handles: dict[int, dict[DiskFile, BufferedReader]] = {}
+
+    def open(self, path: Path) -> Blob:
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise cannot_read(path, error) from None
+        if not stat.S_ISREG(status.st_mode):
+            raise ReadError(
+                "unreadable", f"{path} is not a regular file. Save the checkpoint to a file first."
+            )
+        file = DiskFile(self, path, status)
+        self.opened.append(file)
+        return Blob(file, 0, status.st_size)
+
+    @property
+    def size(self) -> int:
+        return sum(file.status.st_size for file in self.opened)
+
+    def handle(self, file: DiskFile) -> BufferedReader:
+        """This thread's own handle on the file."""
+        try:
+            return self._handles[threading.get_ident()][file]
+        except KeyError:
+            mine = self._handles.setdefault(threading.get_ident(), {})
+        if len(mine) >= _OPEN_PER_THREAD:
+            mine.pop(next(iter(mine))).close()
+        handle = mine[file] = BufferedReader(open(file.path, "rb", 0), _BUFFER)  # noqa: SIM115
+        if _identity(os.fstat(handle.fileno())) != _identity(file.status):
+            raise file.changed()
+        return handle
+
+    def confirm_unchanged(self) -> None:
+        for file in self.opened:
+            try:
+                same = _identity(file.path.stat()) == _identity(file.status)
+            except OSError:
+                same = False
+            if not same:
+                raise file.changed() from None
+
+    def close(self) -> None:
+        for handles in self._handles.values():
+            for handle in handles.values():
+                handle.close()
+        self.spool.close()
+
+
+@contextmanager
+def reading() -> Iterator[Files]:
+    files = Files()
+    try:
+        yield files
+    except ReadError:
+        files.confirm_unchanged()  # a file that is still being written only looks damaged
+        raise
+    finally:
+        files.close()

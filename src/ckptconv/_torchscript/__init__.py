@@ -1,0 +1,1 @@
+"""The code in a TorchScript archive, read as text and never run."""

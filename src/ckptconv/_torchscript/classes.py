@@ -1,0 +1,36 @@
+"""The code members of an archive, and the classes that they define."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from .. import _limits as limits
+from .._checkpoint.model import Checkpoint
+
+_CLASS = re.compile(r"class (\w+)")
+_SAVED = ("  __parameters__ = ", "  __buffers__ = ")
+
+
+def code_members(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
+    if checkpoint.format != "torchscript":
+        return
+    code = {k: v for k, v in checkpoint.members.items() if k[:5] == "code/" and k[-3:] == ".py"}
+    if sum(blob.size for blob in code.values()) > limits.SCRIPT_BYTES:
+        raise limits.exceeded(f"its TorchScript code is over {limits.SCRIPT_BYTES >> 20} MiB")
+    for name, blob in code.items():
+        yield name, blob.read_all(limits.SCRIPT_BYTES, name).decode("utf-8", "surrogateescape")
+
+
+def saved_fields(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    """By class, the attributes that belong in a state dict. The pickle does not mark them."""
+    found: dict[str, list[str]] = {}
+    for member, code in code_members(checkpoint):
+        package = member.removeprefix("code/").removesuffix(".py").replace("/", ".")
+        names: list[str] = []
+        for line in code.split("\n"):
+            if match := _CLASS.match(line):
+                names = found[f"{package}.{match[1]}"] = []
+            elif line.startswith(_SAVED):
+                names += line.split('"')[1::2]
+    return found
