@@ -41,13 +41,14 @@ class Storage(Built):
 class Record(Built):
     """A storage in the output."""
 
-    __slots__ = ("dtype", "location", "streams", "untyped")
+    __slots__ = ("dtype", "location", "shared", "streams", "untyped")
 
     def __init__(self, dtype: DType, untyped: bool, location: str, streams: list[Stream]) -> None:
         self.dtype = dtype
         self.untyped = untyped
         self.location = location
         self.streams = streams
+        self.shared = True  # False where only one tensor can refer to it
         self.steps = ()
 
 

@@ -50,6 +50,7 @@ def plan_records(tensors: Iterable[object], shrink: bool) -> None:
         if len(views) == 1 and not first.offset and first.end * first.dtype.size == storage.size:
             first.streams = [Stream(storage.blob, first.dtype, first.target, storage.big_endian)]
             first.record, first.record_offset = _record(views, list(first.streams)), 0
+            first.record.shared = first is storage.whole
             continue
         groups: dict[tuple[DType, DType] | None, list[Tensor]] = {}
         for view in views:
@@ -61,7 +62,9 @@ def plan_records(tensors: Iterable[object], shrink: bool) -> None:
 
 def _record(views: list[Tensor], streams: list[Stream]) -> Record:
     first = views[0]
-    location = "cpu" if any(view.device == "cpu" for view in views) else first.device
+    location = first.device
+    if location != "cpu" and any(view.device == "cpu" for view in views):
+        location = "cpu"
     if first.dtype is not first.target:
         return Record(first.target, False, location, streams)
     dtype = first.storage.dtype

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import io
 import pickle as op
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from .. import _limits as limits
 from .._checkpoint.imports import SAFE
 from .._checkpoint.model import Archive, Checkpoint
 from .._checkpoint.tensors import Record, Shell, Storage, Subclassed, Tensor
+from .._dtypes import DType
 from .._errors import unsupported
 from .._pickles.emitter import MARK, REDUCE, Bytes, Code, emit, integer, text
 from .._pickles.nodes import Built, Call, Dict, Global, Node, Pickle, Tuple
@@ -21,7 +22,7 @@ from . import legacy
 from .zip_writer import plan_zip
 
 _EMBEDDED_BYTES = 128 * limits.MIB  # these are rewritten in memory
-_END_CALL = Code(op.EMPTY_TUPLE + op.REDUCE + op.TUPLE + op.REDUCE)
+_STORAGE = "storage"
 
 
 @dataclass
@@ -58,8 +59,11 @@ def plan_pickle(checkpoint: Checkpoint, clamp: bool) -> Planned:
     return planned
 
 
-def _numbers(values: tuple[int, ...]) -> bytes:
-    return op.MARK + b"".join(map(integer, values)) + op.TUPLE
+def _geometry(count: int, shape: tuple[int, ...], stride: tuple[int, ...], grad: bool) -> bytes:
+    """From a storage's element count to requires_grad, for a tensor at offset zero."""
+    sizes = (op.MARK + b"".join(map(integer, values)) + op.TUPLE for values in (shape, stride))
+    storage_end = integer(count) + op.TUPLE + op.BINPERSID
+    return storage_end + integer(0) + b"".join(sizes) + (op.NEWTRUE if grad else op.NEWFALSE)
 
 
 class _Writer:
@@ -72,26 +76,48 @@ class _Writer:
         self._clamp = clamp
         self._nested = nested
         self._name = functools.cache(Global)
-        self._geometry = functools.cache(self._spell_geometry)
+        self._geometry = functools.cache(_geometry)
+        self._templates: dict[tuple[DType, str], tuple[bytes, bytes, bytes]] = {}
         self._ordered_dict = self._name("collections", "OrderedDict")
         self._rebuild = self._name("torch._utils", "_rebuild_tensor_v2")
 
     def write(self, pickle: Pickle) -> list[Data]:
-        emitted = emit(pickle.root, pickle.protocol, self._construct)
+        emitted = emit(pickle.root, pickle.protocol, self)
         self._planned.names |= emitted.names
         self._planned.weights_only &= emitted.basic and emitted.names <= SAFE
         return emitted.parts
 
-    def _construct(self, node: Built) -> Iterable[Node]:
-        if type(node) is Record:
-            return self._record(node)
-        if type(node) is Tensor and self._is_ordinary(node):
-            self._tensors.append(node)
-            shape = self._geometry(node.record_offset, node.shape, node.stride, node.requires_grad)
-            return self._rebuild, MARK, node.record, shape, self._ordered_dict, _END_CALL
-        return self._unusual(node)
+    def shortcut(self, node: Built, fetch: Callable[[Node], bytes | None]) -> bytes | None:
+        """Nearly every tensor is plain and has a record to itself."""
+        if type(node) is not Tensor or self._nested or node.hooks or node.quantizer:
+            return None
+        record = _planned(node).record
+        if record.shared or record.untyped or node.conj or node.neg:
+            return None
+        if node.target is not record.dtype:
+            return None
+        key = record.dtype, record.location
+        if key not in self._templates:
+            names = self._rebuild, _STORAGE, self._class(record), self._ordered_dict
+            func, tag, cls, hooks = map(fetch, names)
+            if not (func and tag and cls and hooks):
+                return None
+            self._templates[key] = (
+                func + op.MARK + op.MARK + tag + cls,
+                text(record.location),
+                hooks + op.EMPTY_TUPLE + op.REDUCE + op.TUPLE + op.REDUCE,
+            )
+        head, location, tail = self._templates[key]
+        count = record.streams[0].size // record.dtype.size
+        shape = self._geometry(count, node.shape, node.stride, node.requires_grad)
+        self._tensors.append(node)
+        self.records.append(record)
+        return head + text(str(len(self.records) - 1)) + location + shape + tail
 
-    def _unusual(self, node: Built) -> Iterable[Node]:
+    def construct(self, node: Built) -> Iterable[Node]:
+        if type(node) is Record:
+            yield from self._record(node)
+            return
         inner = node.inner if type(node) is Subclassed else node
         if type(node) is Storage:
             yield _planned(node.as_tensor()).record
@@ -106,22 +132,6 @@ class _Writer:
             yield from (*self._call(node), REDUCE)
         if type(inner) is Tensor:
             self._tensors.append(inner)
-
-    @staticmethod
-    def _is_ordinary(tensor: Tensor) -> bool:
-        extras = tensor.hooks or tensor.quantizer or tensor.conj or tensor.neg
-        return (
-            not extras
-            and tensor.target is _planned(tensor).record.dtype
-            and bool(tensor.target.storage)
-        )
-
-    @staticmethod
-    def _spell_geometry(
-        offset: int, shape: tuple[int, ...], stride: tuple[int, ...], requires_grad: bool
-    ) -> Code:
-        flag = op.NEWTRUE if requires_grad else op.NEWFALSE
-        return Code(integer(offset) + _numbers(shape) + _numbers(stride) + flag)
 
     def _call(self, node: Node) -> tuple[Node, Tuple]:
         if type(node) is Call:
@@ -150,22 +160,23 @@ class _Writer:
             args.append(Dict(["conj", True] * tensor.conj + ["neg", True] * tensor.neg))
         return func, args
 
+    def _class(self, record: Record) -> Global:
+        if not record.untyped:
+            return self._name("torch", f"{record.dtype.storage}Storage")
+        if self._nested:  # torch's legacy reader fails on untyped storages
+            return self._name("torch", "ByteStorage")
+        return self._name("torch.storage", "UntypedStorage")
+
     def _record(self, record: Record) -> Iterable[Node]:
-        count = size_of(record.streams)
-        if record.untyped and not self._nested:
-            cls = self._name("torch.storage", "UntypedStorage")
-        elif record.untyped:  # torch's legacy reader fails on untyped storages
-            cls = self._name("torch", "ByteStorage")
-        else:
-            cls = self._name("torch", f"{record.dtype.storage}Storage")
-            count //= record.dtype.size
+        cls = self._class(record)
+        count = size_of(record.streams) // (1 if record.untyped else record.dtype.size)
         if self._nested:
             stream = Bytes([_stream_head(cls, record.location, count), *record.streams])
             return self._name("torch.storage", "_load_from_bytes"), Tuple([stream]), REDUCE
         key = Code(text(str(len(self.records))))
         self.records.append(record)
         end = Code(integer(count) + op.TUPLE + op.BINPERSID)
-        return MARK, "storage", cls, key, record.location, end
+        return MARK, _STORAGE, cls, key, record.location, end
 
     def _archive(self, archive: Archive) -> Node:
         planned, buffer = plan_archive(archive.checkpoint, self._clamp), io.BytesIO()

@@ -12,6 +12,7 @@ import struct
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from .. import _limits as limits
 from .._errors import unsupported
@@ -79,12 +80,19 @@ def text(value: str) -> bytes:
     return op.BINUNICODE + len(data).to_bytes(4, "little") + data
 
 
-def emit(root: Node, protocol: int, construct: Callable[[Built], Iterable[Node]]) -> Emitted:
-    """Write a graph that was read at `protocol`.
+class Speller(Protocol):
+    """Knows how to write each Built that is not a Call."""
 
-    `construct` gives the nodes and Code that build any Built other than a Call.
-    """
-    emitter = _Emitter(protocol, construct)
+    def construct(self, node: Built) -> Iterable[Node]:
+        """The nodes and Code that build it."""
+
+    def shortcut(self, node: Built, fetch: Callable[[Node], bytes | None]) -> bytes | None:
+        """The same as finished opcodes, if that is easy. `fetch` spells a node written before."""
+
+
+def emit(root: Node, protocol: int, speller: Speller) -> Emitted:
+    """Write a graph that was read at `protocol`."""
+    emitter = _Emitter(protocol, speller)
     emitter.run(root)
     # Below protocol 3 loading renames Python 2 modules, and such a source relies on that.
     head = op.PROTO + bytes([emitter.needs if protocol >= 3 else 2])
@@ -101,9 +109,9 @@ def emit(root: Node, protocol: int, construct: Callable[[Built], Iterable[Node]]
 
 
 class _Emitter:
-    def __init__(self, protocol: int, construct: Callable[[Built], Iterable[Node]]) -> None:
+    def __init__(self, protocol: int, speller: Speller) -> None:
         self.protocol = protocol
-        self.construct = construct
+        self.speller = speller
         self.out: list[Node] = []
         self.names: set[str] = set()
         self.basic = True
@@ -133,8 +141,13 @@ class _Emitter:
                 elif (known := memo.get(id(node))) is not None:
                     out.append(known if type(known) is bytes else self._share(node))
                 elif isinstance(node, Built):
-                    stack.append(self._built(node))
-                    break
+                    code = None if node.steps else self.speller.shortcut(node, self._fetch)
+                    if code is None:
+                        stack.append(self._built(node))
+                        break
+                    memo[id(node)] = len(out)
+                    self.alive.append(node)
+                    out.append(code)
                 elif kind in _EMPTY:
                     stack.append(self._mutable(node))
                     break
@@ -155,6 +168,10 @@ class _Emitter:
         if type(self.memo.get(id(node))) is not bytes:
             self.memo[id(node)] = len(self.out) - 1
             self.alive.append(node)
+
+    def _fetch(self, node: Node) -> bytes | None:
+        known = self.memo.get(id(node))
+        return self._share(node) if isinstance(known, int) else known
 
     def _share(self, node: Node) -> bytes:
         """Give a node a memo slot, now that it turns out to be used twice."""
@@ -276,7 +293,7 @@ class _Emitter:
         if id(node) in self.constructing:
             raise unsupported("an object's constructor arguments contain the object itself")
         self.constructing.add(id(node))
-        yield from self._call(node) if type(node) is Call else self.construct(node)
+        yield from self._call(node) if type(node) is Call else self.speller.construct(node)
         self.constructing.discard(id(node))
         self._finished(node)
         if steps:

@@ -53,7 +53,8 @@ def decode(raw: Any, dtype: DType) -> Array:
     if dtype.name in _FLOAT8:
         return _float8_table(dtype.name).take(np.frombuffer(raw, "u1"))
     if dtype is BFLOAT16:
-        return np.left_shift(np.frombuffer(raw, "<u2"), 16, dtype="<u4").view("<f4")
+        bits: Array = np.left_shift(np.frombuffer(raw, "<u2"), 16, dtype="<u4")
+        return bits.view("<f4")
     values = np.frombuffer(raw, f"<f{dtype.unit}")
     return values.astype("<f4") if dtype.unit == 2 else values
 

@@ -1,0 +1,56 @@
+"""Builds one benchmark input: `inputs.py NAME PATH`."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+def layers(count: int, size: int, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    return {f"layers.{n}.weight": torch.randn(size, dtype=dtype) * 0.02 for n in range(count)}
+
+
+def repeated(count: int, size: int) -> dict[str, torch.Tensor]:
+    """Separate storages over the same memory, so that the file can be larger than memory."""
+    data = torch.randn(size, dtype=torch.float64).numpy()
+    return {f"layers.{n}.weight": torch.from_numpy(data) for n in range(count)}
+
+
+def yolo() -> dict[str, object]:
+    def block() -> nn.Module:
+        return nn.Sequential(nn.Conv2d(213, 213, 3, bias=False), nn.BatchNorm2d(213), nn.SiLU())
+
+    model = nn.Sequential(*(block() for _ in range(92))).half()
+    model.class_weights = torch.rand(80, dtype=torch.float64)
+    return {"epoch": -1, "model": model}
+
+
+def long_tensor(size: int) -> torch.Tensor:
+    return torch.randn(size // 1000, dtype=torch.float64).repeat(1000)
+
+
+BUILDERS = {
+    "small": lambda: layers(16, 7_800, torch.float64),
+    "yolo": yolo,
+    "float64": lambda: layers(100, 2_500_000, torch.float64),
+    "float16": lambda: layers(100, 10**7, torch.float16) | {"stats": torch.rand(80).double()},
+    "float32": lambda: layers(100, 5_000_000, torch.float32),
+    "tensors-20k": lambda: layers(20_000, 64, torch.float64),
+    "tensors-200k": lambda: layers(200_000, 64, torch.float64),
+    "huge": lambda: repeated(1000, 2_500_000),
+    "one-tensor": lambda: {"weight": long_tensor(625_000_000)},
+    "transposed": lambda: {"weight": long_tensor(16_000**2).view(16_000, 16_000).t()},
+}
+
+if __name__ == "__main__":
+    name, path = sys.argv[1], Path(sys.argv[2])
+    torch.manual_seed(0)
+    if name == "folder":
+        path.mkdir()
+        torch.save(BUILDERS["small"](), path / "0.pt")
+        for number in range(1, 100):
+            shutil.copy(path / "0.pt", path / f"{number}.pt")
+    else:
+        torch.save(BUILDERS[name](), path)

@@ -1,0 +1,149 @@
+"""Times ckptconv, the rival script and cp side by side, as whole processes. Prints Markdown.
+
+This process stays small and never imports torch, because a child's peak memory starts from its
+parent's.
+"""
+
+import argparse
+import compileall
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).parent
+CKPTCONV = Path(sys.executable).with_name("ckptconv")
+FORMATS = ("pt", "safetensors")
+SPEED = {  # by input, each row's title and --dtype
+    "small": [("1 MB float64 state dict", None)],
+    "yolo": [("75 MB YOLO-style module", None)],
+    "float64": [("2 GB, all float64", None)],
+    "float16": [("2 GB float16, one float64 tensor", None)],
+    "tensors-20k": [("20,000 small float64 tensors", None)],
+    "float32": [(f"2 GB float32 to {dtype}", dtype) for dtype in ("float16", "bfloat16")],
+    "folder": [("100 files of 1 MB", None)],
+}
+SCALE = {
+    "huge": "20 GB, all float64",
+    "one-tensor": "One 5 GB tensor",
+    "transposed": "One transposed 2 GB tensor",
+    "tensors-20k": "20,000 tensors",
+    "tensors-200k": "200,000 tensors",
+}
+
+
+class Cost(NamedTuple):
+    seconds: float
+    mebibytes: float
+
+
+def measure(command: list[object], out: Path) -> Cost:
+    out.mkdir()
+    start = time.perf_counter()
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - start
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode or not any(out.iterdir()):
+        sys.exit(f"failed: {process.args}")
+    shutil.rmtree(out)
+    return Cost(seconds, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10))
+
+
+def side_by_side(commands: dict[str, list[object]], out: Path, runs: int) -> dict[str, Cost]:
+    """The median time and the highest peak, with the commands taking turns."""
+    rounds = [{key: measure(line, out) for key, line in commands.items()} for _ in range(runs)]
+    return {
+        key: Cost(
+            statistics.median(costs[key].seconds for costs in rounds),
+            max(costs[key].mebibytes for costs in rounds),
+        )
+        for key in commands
+    }
+
+
+@contextmanager
+def built(name: str, work: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        path = Path(folder, name if name == "folder" else f"{name}.pt")
+        subprocess.run([sys.executable, HERE / "inputs.py", name, path], check=True)
+        os.sync()
+        yield path
+
+
+def ours(source: Path, out: Path, kind: str, dtype: str | None = None) -> list[object]:
+    flags = ["--dtype", dtype] if dtype else []
+    return [CKPTCONV, "convert", source, "--out-dir", out, "--format", kind, *flags]
+
+
+def row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def speed(names: list[str], work: Path, runs: int) -> None:
+    row("Input", "Output", "ckptconv", "Script", "Times faster", "`cp`", "Against `cp`", "Memory")
+    row(*["---"] * 8)
+    for name in names:
+        with built(name, work) as source:
+            out = source.with_name("out")
+            files = sorted(source.iterdir()) if source.is_dir() else [source]
+            for title, dtype in SPEED[name]:
+                commands: dict[str, list[object]] = {"cp": ["cp", "-R", source, out]}
+                for kind in FORMATS:
+                    commands[kind] = ours(source, out, kind, dtype)
+                    script = [sys.executable, HERE / "rival.py", files[0], out / f"out.{kind}"]
+                    commands[f"script {kind}"] = script + ([dtype] if dtype else [])
+                costs = side_by_side(commands, out, runs)
+                for kind in FORMATS:
+                    # A folder's files are copies of one, so the script is timed on that one.
+                    script_seconds = costs[f"script {kind}"].seconds * len(files)
+                    seconds, copy = costs[kind].seconds, costs["cp"].seconds
+                    row(
+                        title,
+                        kind,
+                        f"{seconds:.2f} s",
+                        f"{script_seconds:.2f} s",
+                        f"{script_seconds / seconds:.1f}",
+                        *((f"{copy:.2f} s", f"{seconds / copy:.2f}") if copy > 0.2 else ("", "")),
+                        f"{costs[kind].mebibytes:.0f} MiB",
+                    )
+
+
+def scale(names: list[str], work: Path) -> None:
+    row("Input", *(f"{kind} {what}" for kind in FORMATS for what in ("time", "memory")))
+    row(*["---"] * 5)
+    for name in names:
+        with built(name, work) as source:
+            out = source.with_name("out")
+            runs = 3 if name.startswith("tensors") else 1
+            costs = side_by_side({kind: ours(source, out, kind) for kind in FORMATS}, out, runs)
+            cells = ((f"{c.seconds:.2f} s", f"{c.mebibytes:.0f} MiB") for c in costs.values())
+            row(SCALE[name], *(cell for pair in cells for cell in pair))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--speed", nargs="*", choices=SPEED, default=list(SPEED))
+    parser.add_argument("--scale", nargs="*", choices=SCALE, default=list(SCALE))
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--work", type=Path, default=Path("build/bench"), help="needs 31 GB free")
+    arguments = parser.parse_args()
+    # An ordinary install has its bytecode compiled, as the rival's torch has.
+    compileall.compile_dir(HERE.parent / "src", quiet=1)
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    if arguments.speed:
+        speed(arguments.speed, arguments.work, arguments.runs)
+        print()
+    if arguments.scale:
+        scale(arguments.scale, arguments.work)
+
+
+if __name__ == "__main__":
+    main()

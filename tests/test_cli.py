@@ -1,0 +1,124 @@
+"""The command as people run it: text, JSON, streams and exit codes."""
+
+import contextlib
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import ROOT, SAMPLES, files_in, run, save
+
+import ckptconv
+
+
+def on_a_terminal(*arguments):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "ckptconv", *arguments]
+    env = {**os.environ, "TERM": "xterm", "NO_COLOR": "", "COLUMNS": "100", "TQDM_NROWS": "24"}
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=env | {"TQDM_NCOLS": "100"}):
+        os.close(theirs)
+        screen = b""
+        with contextlib.suppress(OSError):
+            while chunk := os.read(ours, 4096):
+                screen += chunk
+    os.close(ours)
+    return screen.decode()
+
+
+def test_the_readme_shows_a_real_run():
+    shutil.copy(SAMPLES / "yolo_style.pt", ".")
+    readme = (ROOT / "README.md").read_text()
+    shown = readme.partition("$ ckptconv convert yolo_style.pt --target mps\n")[2].split("```")[0]
+    result = run("convert", "yolo_style.pt", "--target", "mps")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.split() == shown.split()
+
+
+def test_colour_and_progress_appear_only_on_a_terminal():
+    save({"w": torch.ones(3, dtype=torch.float64)}, "in.pt")
+    screen = on_a_terminal("convert", "in.pt")
+    assert "\x1b[" in screen and "B/s" in screen
+    piped = run("convert", "in.pt")
+    assert "\x1b" not in piped.stdout and piped.stderr == ""
+    assert on_a_terminal("convert", "in.pt", "--quiet") == ""
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors"])
+def test_the_last_line_loads_the_output(name):
+    import safetensors.torch
+
+    result = run("convert", SAMPLES / "legacy.pth", "-o", name, "--target", "cpu")
+    loaded = eval(result.stdout.splitlines()[-1], {"torch": torch, "safetensors": safetensors})
+    assert loaded["0.weight"].shape == (32, 8)
+
+
+def test_exit_codes_and_json():
+    save({"w": torch.ones(3, dtype=torch.float64)}, "in.pt")
+    save({"w": torch.tensor(1e300, dtype=torch.float64)}, "huge.pt")
+    for arguments, code, field, value in [
+        (["check", "in.pt"], 1, "convertible", True),
+        (["convert", "in.pt"], 0, "output", "in.mps.pt"),
+        (["check", "in.mps.pt"], 0, "ready", True),
+        (["convert", "huge.pt"], 1, "output", None),
+        (["convert", "huge.pt", "--best-effort"], 0, "ready", False),
+        (["inspect", "in.pt"], 0, "dtypes", {"float64": 1}),
+        (["diff", "in.pt", "in.pt"], 0, "equal", True),
+        (["diff", "in.pt", "in.mps.pt"], 1, "equal", False),
+    ]:
+        result = run(*arguments, "--json")
+        assert (result.returncode, json.loads(result.stdout)[field]) == (code, value), arguments
+
+
+@pytest.mark.parametrize("command", [["convert"], ["check"], ["inspect"], ["diff", "bad.pt"]])
+def test_an_unreadable_file_gets_one_message_and_leaves_nothing(command, tmp_path):
+    (tmp_path / "bad.pt").write_bytes((SAMPLES / "training.ckpt").read_bytes()[:3000])
+    result = run(*command, "bad.pt")
+    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
+    assert "bad.pt" in result.stderr and "cut short" in result.stderr
+    failure = json.loads(run(*command, "bad.pt", "--json").stdout)
+    assert (failure["source"], failure["error"]["code"]) == ("bad.pt", "truncated")
+    assert files_in(".") == ["bad.pt"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--target", "cuda"], "mps, cpu"),
+        (["--keep", "x"], "--dtype"),
+        (["-o", "a.pt", "--out-dir", "b"], "not both"),
+        (["--max-shard-size", "big"], "500MB"),
+        (["--no-such-flag"], "No such option"),
+    ],
+)
+def test_bad_usage(flags, said):
+    result = run("convert", SAMPLES / "legacy.pth", *flags)
+    assert result.returncode == 2 and said in result.stderr and "Traceback" not in result.stderr
+
+
+def test_long_reports_fit_a_screen_with_the_largest_error_first():
+    value = {f"t{n}": torch.full((2,), 0.1 * 2**n, dtype=torch.float64) for n in range(20)}
+    lines = run("convert", save(value, "in.pt", device="cuda:0")).stdout.splitlines()
+    assert len(lines) <= 24 and lines[4].split()[0] == "t19"
+
+
+def test_nothing_to_fix_points_to_the_code():
+    result = run("convert", save({"w": torch.ones(2)}, "in.pt"))
+    assert "Nothing in this file needed fixing" in result.stdout
+    assert "the code or its inputs" in result.stdout
+
+
+def test_inspect_shortens_long_lists_unless_asked():
+    source = save({"weights": {f"t{n}": torch.ones(2) for n in range(50)}, "epoch": 3}, "in.pt")
+    short, whole = run("inspect", source).stdout, run("inspect", source, "--all").stdout
+    assert "and 30 more" in short and "t49" not in short and "epoch" in short
+    assert "t49" in whole
+
+
+def test_version_and_completion():
+    assert run("--version").stdout == f"ckptconv {ckptconv.__version__}\n"
+    asked = {"_CKPTCONV_COMPLETE": "complete_bash", "COMP_WORDS": "ckptconv co", "COMP_CWORD": "1"}
+    assert run(env=os.environ | asked).stdout.split() == ["convert"]
