@@ -23,7 +23,7 @@ class Shards:
 @dataclass(eq=False)
 class Checkpoint:
     format: str  # zip, legacy, tar, pickle, torchscript, safetensors or sharded
-    pickles: dict[str, Pickle]  # "data", and in TorchScript "constants" and "traced_inputs"
+    pickles: dict[str, Pickle]  # "data", and in TorchScript "constants"
     members: dict[str, Blob] = field(default_factory=dict)  # the rest of a zip archive
     metadata: dict[str, str] = field(default_factory=dict)  # safetensors' __metadata__
     wrapping: list[str] = field(default_factory=list)  # what torch.load could not see through

@@ -34,7 +34,12 @@ class Storage(Built):
     def as_tensor(self) -> Tensor:
         """A storage that is saved on its own is converted as a tensor that covers it."""
         if self.whole is None:
-            self.whole = Tensor(self, 0, (self.size // self.dtype.size,), (1,))
+            storage = self
+            if self.window is not None:  # today a storage cannot be a part of another
+                base, offset = self.window
+                blob = base.blob.slice(offset * self.dtype.size, self.size)
+                storage = Storage(self.dtype, self.size, self.location, blob)
+            self.whole = Tensor(storage, 0, (self.size // self.dtype.size,), (1,))
         return self.whole
 
 

@@ -13,6 +13,7 @@ from .terminal import Line, count, some, table
 _ROWS = 5
 _COLOURS = {"blocker": "red", "warning": "yellow", "note": "blue"}
 _MEASURED = ("overflow", "underflow", "large-integers", "device-string", "script-literal")
+_ALWAYS_THERE = ("torch.", "numpy.", "builtins.", "collections.", "copyreg.", "pathlib.")
 _NOUNS = {
     "device": "device tag",
     "type": "type name",
@@ -89,16 +90,15 @@ def _load_line(report: Report) -> str:
 
 
 def _needs(report: Report) -> Iterator[Line]:
-    # The model's own code is what people lack, so it comes first.
-    names = sorted(
-        report.imports, key=lambda name: name.startswith(("torch.", "numpy.", "builtins."))
-    )
-    if names:
-        yield Line(f"Loading it imports {some(names, 3)}.", wrap=2)
+    """What loading takes. The model's own code is what people lack, so it comes first."""
+    names = sorted(report.imports, key=lambda name: name.startswith(_ALWAYS_THERE))
+    sentences = [f"Loading it imports {some(names, 2)}."] if names else []
     if not report.weights_only:
-        yield Line(
-            "Loading it can run code, so do that only if you trust where it came from.", wrap=2
-        )
+        sentences.append("It can run code as it loads, so load it only if you trust its source.")
+    if names and report.tensors and not names[0].startswith(_ALWAYS_THERE):
+        sentences.append("For the weights alone, which need no code, use --format safetensors.")
+    if sentences:
+        yield Line(" ".join(sentences), wrap=0)
 
 
 def _nothing_to_fix(report: Report) -> Line:
@@ -146,7 +146,7 @@ def conversion_text(report: Report, report_path: Path | None) -> Iterator[Line]:
     details += "" if report.written else " This was a dry run: nothing was written."
     yield Line(details, verdict, "green" if report.ready else "red")
     yield from _needs(report)
-    yield Line(f"  {_load_line(report)}")
+    yield from (Line("Load it with:"), Line(f"  {_load_line(report)}"))
 
 
 def check_text(report: Report) -> Iterator[Line]:

@@ -20,7 +20,8 @@ def _directory(blob: Blob) -> tuple[list[zipfile.ZipInfo], int]:
         with zipfile.ZipFile(BlobFile(blob)) as archive:
             return archive.infolist(), archive.start_dir
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, struct.error) as error:
-        if b"PK\x05\x06" not in blob.read(max(blob.size - (1 << 16), 0), 1 << 16)[:-18]:
+        tail = blob.read(max(blob.size - (1 << 16), 0), 1 << 16)
+        if not 0 <= tail.rfind(b"PK\x05\x06") <= len(tail) - 22:  # the last end record is whole
             raise truncated("before its zip directory") from None
         raise damaged(f"its zip directory is not valid ({error})") from None
 

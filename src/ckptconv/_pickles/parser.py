@@ -106,11 +106,12 @@ class _Parser:
         """The opcodes of a tensor are inline, by frequency; `_other` has the rest."""
         memo, marks, stack, calls = self.memo, self.marks, self.stack, self.dialect.calls
         data, pos, refill, made, called_at = b"", 0, 0, 0, -2
+        extra = 0  # steps charged to the opcodes that take more time or memory than the rest
         value: Node
         try:
             for step in itertools.count():
                 if pos >= refill:
-                    data, pos = self._refill(pos, step, made), 0
+                    data, pos = self._refill(pos, step + extra, made), 0
                     refill = len(data) - (_MARGIN if len(data) == _WINDOW else 0)
                 code = data[pos]
                 pos += 1
@@ -143,7 +144,9 @@ class _Parser:
                     made += 1
                 elif code == 88 and (size := _U32(data, pos)[0]) < _INLINE:  # BINUNICODE
                     pos += 4 + size
-                    stack.append(data[pos - size : pos].decode("utf-8", "surrogatepass"))
+                    value = data[pos - size : pos].decode("utf-8", "surrogatepass")
+                    stack.append(value if value.isascii() else self._charged(value))
+                    extra += 2
                 elif 133 <= code <= 135:  # TUPLE1, TUPLE2, TUPLE3
                     value = Tuple(stack[132 - code :])
                     if len(value) != code - 132:
@@ -160,6 +163,7 @@ class _Parser:
                 elif code == 77:  # BININT2
                     stack.append(data[pos] | data[pos + 1] << 8)
                     pos += 2
+                    extra += 1
                 elif code == 106:  # LONG_BINGET
                     stack.append(memo[_U32(data, pos)[0]])
                     pos += 4
@@ -172,28 +176,37 @@ class _Parser:
                 elif code == 71:  # BINFLOAT
                     stack.append(_F64(data, pos)[0])
                     pos += 8
+                    extra += 1
                 elif code == 74:  # BININT
                     stack.append(_I32(data, pos)[0])
                     pos += 4
+                    extra += 1
                 elif code == 78:  # NONE
                     stack.append(None)
                 elif code == 125:  # EMPTY_DICT
                     stack.append(Dict())
                     made += 1
                 elif code == 46:  # STOP
-                    self._spend(pos, step, made)
+                    self._spend(pos, step + extra, made)
                     return self._stop(stack, pos)
                 else:
                     self.stack = stack
                     pos = self._other(data[pos - 1 : pos], pos, called_at == step - 1)
                     stack = self.stack
                     made += 1
+                    extra += 4 if code >= 140 else 7  # protocol 4 uses the former for every string
         except (IndexError, KeyError, ValueError):
             self.position = self.base + pos
             if self.position >= self.blob.size:
                 raise EOFError from None
             raise
         raise AssertionError("unreachable")
+
+    def _charged(self, value: Node) -> Node:
+        """One wide character makes every character of a string take four bytes."""
+        if type(value) is str and not value.isascii():
+            self.dialect.budget.spend(text=3 * len(value))
+        return value
 
     def _spend(self, pos: int, steps: int, made: int) -> None:
         objects = made + len(self.memo) + len(self.marks)
@@ -292,7 +305,7 @@ class _Parser:
         else:
             if code in (op.INT, op.LONG) and len(line) > _INLINE:
                 raise limits.exceeded("its pickle holds a number with thousands of digits")
-            self.stack.append(_BY_LINE[code](line))
+            self.stack.append(self._charged(_BY_LINE[code](line)))
         return pos
 
     def _pop_mark(self) -> list[Node]:
@@ -333,7 +346,7 @@ class _Parser:
             self.dialect.budget.spend(text=-min(size, len(self.data) - pos))
         else:
             value = value.decode("utf-8", "surrogatepass") if kind is str else kind(value)
-        self.stack.append(value)
+        self.stack.append(self._charged(value))
         return pos + size
 
     def _line(self, pos: int) -> tuple[bytes, int]:
