@@ -11,7 +11,7 @@ from .._checkpoint.dialect import Context
 from .._checkpoint.model import Checkpoint
 from .._errors import ReadError, damaged, truncated
 from .._streaming.blobs import Blob
-from .._streaming.files import Files
+from .._streaming.files import Files, reading
 from .._streaming.inflate import gunzip, gunzip_head
 from . import foreign, legacy, safetensors, sharded, torch_zip, zip_directory
 
@@ -19,7 +19,9 @@ SUFFIXES: tuple[str, ...]
 SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pth.tar", ".pt.tar", ".jit")
 SUFFIXES += (".torchscript", ".ptl", ".pkl", ".pickle", ".p", ".model")
 _GZIP = b"\x1f\x8b"
+_EMPTY_ZIP = b"PK\x05\x06"
 _HEAD = 1024
+_BESIDE_DATA_PKL = ("version", ".data/version", "byteorder", "constants.pkl")
 
 
 def anchor(path: Path) -> Path:
@@ -55,13 +57,16 @@ def holds_safetensors(path: Path) -> bool:
     if not os.path.isfile(path):
         return False
     try:
-        with path.open("rb") as file:
-            head = file.read(_HEAD)
-    except OSError:
+        with reading() as files:
+            blob = files.open(path)
+            head = blob.read(0, _HEAD)
+            if head.startswith(zip_directory.MAGIC):
+                if head[: 30 + int.from_bytes(head[26:28], "little")].endswith(b"/data.pkl"):
+                    return False  # torch's own, whose directory may be long
+                names = _candidates(_without_litter(zip_directory.read_members(blob, files)))
+                return len(names) == 1 and names[0].lower().endswith(".safetensors")
+    except ReadError:
         return False  # reading it will say why
-    if head.startswith(zip_directory.MAGIC):
-        name = head[30 : 30 + int.from_bytes(head[26:28], "little")]
-        return name.endswith(b".safetensors")
     return safetensors.matches(gunzip_head(head) if head.startswith(_GZIP) else head)
 
 
@@ -81,9 +86,7 @@ def open_path(path: Path, files: Files) -> tuple[Checkpoint, Context]:
             "not-a-checkpoint",
             "This folder is neither a sharded model nor an unzipped checkpoint. Name a file in it.",
         )
-    checkpoint = _open_members(_folder_members(path, files), context)
-    checkpoint.wrapping.insert(0, "folder")
-    return checkpoint, context
+    return _open_members(_folder_members(path, files), "folder", context), context
 
 
 def _folder_members(folder: Path, files: Files) -> dict[str, Blob]:
@@ -100,7 +103,9 @@ def open_blob(blob: Blob, context: Context) -> Checkpoint:
     head = blob.read(0, _HEAD)
     if head.startswith(zip_directory.MAGIC):
         members = zip_directory.read_members(blob, context.files)
-        return _open_members(members, context)
+        return _open_members(members, "zip", context)
+    if head.startswith(_EMPTY_ZIP):
+        raise _not_one("no checkpoint")
     if safetensors.matches(head):
         return safetensors.read(blob, context)
     if head.startswith(_GZIP):
@@ -111,7 +116,7 @@ def open_blob(blob: Blob, context: Context) -> Checkpoint:
         members = tar.read_members(blob)
         if set(members) >= tar.TORCH_MEMBERS:
             return tar.read(members, context)
-        return _open_only_checkpoint(_without_litter(members), "tar", context)
+        return _open_members(members, "tar", context)
     foreign.refuse_head(head)
     if zip_directory.MAGIC.startswith(head) or head == _GZIP[:1]:
         raise truncated("in its first bytes")
@@ -145,24 +150,42 @@ def _without_litter(members: dict[str, Blob]) -> dict[str, Blob]:
     }
 
 
-def _open_members(everything: dict[str, Blob], context: Context) -> Checkpoint:
+def _under(prefix: str, members: dict[str, Blob]) -> dict[str, Blob]:
+    return {name[len(prefix) :]: b for name, b in members.items() if name.startswith(prefix)}
+
+
+def _torch_folders(members: dict[str, Blob]) -> list[str]:
+    """A data.pkl with none of torch's records beside it is an ordinary pickle of that name."""
+    folders = {name.rpartition("/")[0] for name in members}
+    tops = (n.removesuffix("data.pkl") for n in members if posixpath.basename(n) == "data.pkl")
+    return [
+        top
+        for top in tops
+        if top + "data" in folders or any(top + name in members for name in _BESIDE_DATA_PKL)
+    ]
+
+
+def _open_members(everything: dict[str, Blob], container: str, context: Context) -> Checkpoint:
     members = _without_litter(everything)
-    pickles = [name for name in members if name == "data.pkl" or name.endswith("/data.pkl")]
-    top = min(pickles, key=len)[: -len("data.pkl")] if pickles else None
-    prefix = top if top is not None else next(iter(members), "").partition("/")[0] + "/"
-    inner = {name[len(prefix) :]: b for name, b in members.items() if name.startswith(prefix)}
+    first = _under(next(iter(members), "").partition("/")[0] + "/", members)
     foreign.refuse_members(members)
-    foreign.refuse_members(inner)
-    if top is None and "version" in inner:
+    foreign.refuse_members(first)
+    tops = _torch_folders(members)
+    if not tops and "version" in first and set(_candidates(first)) <= {"version", "constants.pkl"}:
         raise damaged("its data.pkl is missing")
-    if top is None:
-        return _open_only_checkpoint(members, "zip", context)
-    if any(not name.startswith(top) for name in pickles):
+    if not tops:
+        return _open_only_checkpoint(members, container, context)
+    top = min(tops, key=len)
+    inner = _under(top, members)
+    foreign.refuse_members(inner)
+    if any(not other.startswith(top) for other in tops):
         raise _not_one("several unzipped checkpoints")
     if any(".." in name.replace("\\", "/").split("/") for name in inner):
         raise damaged("a member's name leads out of the archive")
     checkpoint = torch_zip.read(inner, context)
-    if top.count("/") != 1 or any(not name.startswith(top) for name in everything):
+    if container != "zip":
+        checkpoint.wrapping.append(container)
+    elif top.count("/") != 1 or any(not name.startswith(top) for name in everything):
         checkpoint.wrapping.append("rezipped folder")  # torch wants one folder and nothing else
     return checkpoint
 
@@ -173,10 +196,14 @@ def _not_one(what: str) -> ReadError:
     )
 
 
+def _candidates(members: dict[str, Blob]) -> list[str]:
+    """The members that may be checkpoints. Alone, one may have any name."""
+    named = [name for name in members if name.lower().removesuffix(".gz").endswith(SUFFIXES)]
+    return list(members) if len(members) == 1 else named
+
+
 def _open_only_checkpoint(members: dict[str, Blob], wrapping: str, context: Context) -> Checkpoint:
-    names = list(members)
-    if len(names) > 1:
-        names = [name for name in names if name.lower().removesuffix(".gz").endswith(SUFFIXES)]
+    names = _candidates(members)
     if len(names) != 1:
         listed = ", ".join(posixpath.basename(name) for name in names[:4])
         raise _not_one(f"several checkpoints ({listed})" if names else "no checkpoint")

@@ -12,6 +12,10 @@ _EXPORT_AGAIN = "Convert the PyTorch checkpoint that it was made from, if you ca
 _UNPACK = "Unpack it and convert the checkpoint inside."
 _KINDS = {
     "empty": ("empty (0 bytes)", "The download or the save failed: get it again."),
+    "zeros": (
+        "filled with zeros at its start",
+        "A download reserved the space and did not finish: get it again.",
+    ),
     "html": (
         "a web page",
         "The link led to a sign-in, warning or error page. Open it in a browser and use the "
@@ -56,7 +60,8 @@ _MAGIC = {
     b"\x93NUMPY": "numpy",
     **dict.fromkeys((b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda", b"ZF0x"), "joblib"),
     **dict.fromkeys(
-        (b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"Rar!", b"\x28\xb5\x2f\xfd"), "compressed"
+        (b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"Rar!", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18"),
+        "compressed",
     ),
 }
 _MEMBERS = {
@@ -81,6 +86,8 @@ def refuse_head(head: bytes) -> None:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         raise refusal("empty")
+    if len(head) >= 64 and not any(head):
+        raise refusal("zeros")
     if text.startswith(b"version https://git-lfs"):
         size = re.search(rb"size (\d{1,18})", text)
         expected = f" of {int(size[1]):,} bytes" if size else ""
@@ -89,7 +96,7 @@ def refuse_head(head: bytes) -> None:
             f"This is a Git LFS pointer, standing in for the real file{expected}. Run "
             "`git lfs install` and `git lfs pull` in the repository, or download the file itself.",
         )
-    if re.match(rb"<(!doctype|html|head|body|\?xml|!--|meta|script)", text):
+    if re.match(rb"<(!doctype|\?xml|!--|[a-z][a-z1-6]*[\s>])", text):
         raise refusal("html")
     if re.match(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", head):
         raise refusal("onnx")

@@ -12,7 +12,7 @@ from .._errors import ReadError, damaged, truncated
 from .._pickles.nodes import Node, Tuple, text_of
 from .._streaming.blobs import Blob
 from . import foreign
-from .storage_ids import StorageTable, key_of, window
+from .storage_ids import StorageTable, as_tuple, key_of, window
 
 MAGIC = 0x1950A86A20F9469CFC6C
 VERSION = 1001
@@ -59,6 +59,7 @@ def read(blob: Blob, context: Context) -> Checkpoint:
 
 
 def _resolve(identifier: Node, table: StorageTable) -> Node:
+    identifier = as_tuple(identifier)
     if type(identifier) is not Tuple or len(identifier) not in (4, 6):
         raise damaged("its pickle has a persistent id that is not one of torch's")
     if text_of(identifier[0]) == "module":  # a class with its source code; zip files omit that

@@ -9,6 +9,7 @@ from typing import Any
 from .._checkpoint.model import Checkpoint, Shards
 from .._checkpoint.structure import tensor_in, values_of
 from .._checkpoint.tensors import Tensor
+from .._errors import bad_option
 from .._pickles.nodes import Dict, Node, Pickle
 from .._streaming.blobs import Blob
 from .._streaming.parts import Stream
@@ -68,6 +69,8 @@ def plan_folder(
 ) -> dict[str, Planned]:
     """The root must be a flat dict."""
     shards, held = checkpoint.shards, values_of(checkpoint.root)
+    if not held:
+        raise bad_option("No weights are left to write. Drop fewer of them.")
     groups = _split(held, shards, limit)
     stem, suffix, index_name = _names(shards, kind)
     files = {
@@ -86,6 +89,8 @@ def plan_folder(
     index: dict[str, Any] = dict(shards.index) if shards else {}
     metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
     index["metadata"] = metadata | {"total_size": sum(map(_size, held.values()))}
+    if len(weight_map) < len(index.get("weight_map", ())):  # only the model's code can recount
+        index["metadata"].pop("total_parameters", None)
     index["weight_map"] = weight_map
     files[index_name] = _json(index)
     return files

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from .._errors import ReadError
 from .._pickles.nodes import Dict, Pickle
 from .._streaming.blobs import Blob
 from .._streaming.files import Files
+from . import foreign
 
 INDEX_SUFFIX = ".index.json"
 _WEIGHT_PREFIXES = ("model", "pytorch_model", "diffusion_pytorch_model")
@@ -35,10 +38,24 @@ def read_json(blob: Blob, name: str) -> dict[str, Any]:
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise _invalid(f"{name} is not valid JSON ({error})") from None
+        with _naming(name):
+            if data:
+                foreign.refuse_head(data[:1024])
+        raise ReadError(
+            "damaged", f"{name} is not valid JSON ({error}). Correct it, or download it again."
+        ) from None
     if not isinstance(value, dict):
         raise _invalid(f"{name} does not hold a JSON object")
     return value
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Say which of the model's files an error is about."""
+    try:
+        yield
+    except ReadError as error:
+        raise ReadError(error.code, f"{name}: {error.message}") from None
 
 
 def _invalid(what: str) -> ReadError:
@@ -49,9 +66,10 @@ def _shard_names(index: dict[str, Any], name: str) -> list[str]:
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise _invalid(f"{name} has no weight_map")
-    for shard in weight_map.values():
-        plain = isinstance(shard, str) and shard.isprintable() and shard.strip(".")
-        if not plain or set(shard) & set("/\\:"):
+    for key, shard in weight_map.items():
+        if not isinstance(shard, str) or not shard:
+            raise _invalid(f"{name} gives no file name for {key}")
+        if not shard.isprintable() or not shard.strip(".") or set(shard) & set("/\\:"):
             raise _invalid(f"{name} names a shard outside its own folder")
     return sorted(set(weight_map.values()))
 
@@ -93,10 +111,8 @@ def _read_shard(path: Path, context: Context) -> Checkpoint:
     if not os.path.exists(path):
         raise _invalid(f"the shard {path.name} is missing")
     own = replace(context, budget=limits.Budget())
-    try:
+    with _naming(path.name):
         shard = own.open_nested(context.files.open(path))
-    except ReadError as error:
-        raise ReadError(error.code, f"{path.name}: {error.message}") from None
     context.budget.spend(steps=own.budget.steps // 4, objects=own.budget.objects // 4)
     return shard
 
@@ -105,6 +121,14 @@ def _is_other_copy(name: str) -> bool:
     """`from_pretrained` might open these unconverted weights in place of ours."""
     stem = name.partition(".")[0].partition("-")[0]
     return stem in _WEIGHT_PREFIXES and bool({"bin", "safetensors"} & set(name.split(".")))
+
+
+def _is_hub_blob(real: Path, folder: Path) -> bool:
+    """Whether a link from `folder` ends in the store of a Hugging Face cache."""
+    if real.parent.name == "blobs" and real.parent.parent.name.startswith("models--"):
+        return True
+    caches = (p.parent for p in folder.parents if p.name.startswith("models--"))
+    return any(cache / "blobs" in real.parents for cache in caches)
 
 
 def _other_files(index: Path, taken: set[str], files: Files) -> tuple[dict[str, Blob], list[str]]:
@@ -122,7 +146,7 @@ def _other_files(index: Path, taken: set[str], files: Files) -> tuple[dict[str, 
             # The Hub's cache links each file to its blobs folder. Any other link that leaves the
             # model could copy a private file into an output that is then shared.
             real = Path(os.path.realpath(path))
-            ours = inside in real.parents or real.parent.name == "blobs"
+            ours = inside in real.parents or _is_hub_blob(real, inside)
             if ours and path.is_file() and not _is_other_copy(relative):
                 found[relative] = files.open(path)
             else:

@@ -2,10 +2,30 @@
 
 from __future__ import annotations
 
+import re
+
 from .._checkpoint.dialect import storage_type
 from .._checkpoint.tensors import Storage
 from .._errors import damaged, unsupported
-from .._pickles.nodes import Node, Tuple, text_of
+from .._pickles.nodes import Global, Node, Tuple, text_of
+
+_PRINTED = re.compile(
+    r"\('storage', <class 'torch\.(?:\w+\.)?(\w+)'>, '(\w+)', '([\w:]+)', (\d{1,18})(, None)?\)"
+)
+
+
+def as_tuple(identifier: Node) -> Node:
+    """Protocol 0 can only write an id's printed form, which torch itself cannot read back."""
+    if type(identifier) is not str:
+        return identifier
+    match = _PRINTED.fullmatch(identifier)
+    if match is None and identifier.startswith("('module', <class "):
+        raise unsupported("it is a whole module in protocol 0, which mangles its class names")
+    if match is None:
+        return identifier
+    name, key, location, size, no_view = match.groups()
+    fields = ["storage", Global("torch", name), key, location, int(size)]
+    return Tuple([*fields, None] if no_view else fields)
 
 
 def count(node: Node) -> int:
@@ -37,6 +57,8 @@ class StorageTable:
         self.storages: dict[str, Storage] = {}
 
     def __call__(self, identifier: Node) -> Storage:
+        if type(identifier) is not Tuple:
+            identifier = as_tuple(identifier)
         if type(identifier) is not Tuple or len(identifier) != 5:
             raise unsupported("its pickle has a persistent id that is not one of torch's")
         tag, cls, key, location, elements = identifier

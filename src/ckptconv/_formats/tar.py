@@ -9,8 +9,9 @@ from .. import _limits as limits
 from .._checkpoint.dialect import Context, TorchDialect, storage_type
 from .._checkpoint.model import Checkpoint
 from .._checkpoint.tensors import Storage, Tensor
+from .._dtypes import BY_TENSOR_TYPE
 from .._errors import damaged, truncated
-from .._pickles.nodes import Node, Tuple, text_of
+from .._pickles.nodes import Global, Node, Tuple, text_of
 from .._streaming.blobs import Blob, BlobFile
 from .storage_ids import count, key_of, window
 
@@ -71,6 +72,14 @@ def _row(node: Node, length: int) -> Tuple:
     return node
 
 
+def _empty(cls: Node) -> Tensor:
+    """A tensor that was never given a size had no storage either."""
+    if type(cls) is not Global or cls.name not in BY_TENSOR_TYPE:
+        raise damaged("a tensor has no storage")
+    location = "cuda" if cls.module == "torch.cuda" else "cpu"
+    return Tensor(Storage(BY_TENSOR_TYPE[cls.name], 0, location), 0, (0,), (1,))
+
+
 def read(members: dict[str, Blob], context: Context) -> Checkpoint:
     objects: dict[str, Node] = {}
     names: set[str] = set()
@@ -96,13 +105,16 @@ def read(members: dict[str, Blob], context: Context) -> Checkpoint:
 
     cursor = _Cursor(members["tensors"], TorchDialect(context), names)
     for _ in range(count(cursor.value())):
-        key, storage, _cls = _row(cursor.value(), 3)
+        key, storage, cls = _row(cursor.value(), 3)
         rank = cursor.numbers("<i4x")[0]
         if not 0 <= rank <= limits.DIMENSIONS:
             raise damaged("a tensor has no valid shape")
         *geometry, offset = cursor.numbers(f"<{2 * rank + 1}q")
         shape, stride = geometry[:rank], geometry[rank:]
-        objects[key_of(key)] = Tensor(find(storage, (Storage,)), offset, shape, stride)
+        if storage is None:
+            objects[key_of(key)] = _empty(cls)
+        else:
+            objects[key_of(key)] = Tensor(find(storage, (Storage,)), offset, shape, stride)
 
     pickle = TorchDialect(context, resolve).read(members["pickle"])
     pickle.names |= names
