@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,8 +62,8 @@ def _file_name(source: Path, options: Options, kind: str | None, tag: str) -> st
     return stem + tag + suffix
 
 
-def _in_hub_cache(path: Path) -> bool:
-    parts = Path(os.path.abspath(path)).parts
+def _in_hub_cache(folder: Path) -> bool:
+    parts = Path(os.path.realpath(folder)).parts
     return any(
         repository.startswith(("models--", "datasets--", "spaces--"))
         and part in ("snapshots", "blobs")
@@ -92,7 +93,7 @@ def choose_destination(
 
     if output is None:
         source = named(detect.anchor(source))
-        if _in_hub_cache(out_dir or source):
+        if _in_hub_cache(out_dir or source.parent):
             raise bad_option(
                 "The output would land in the Hugging Face cache, which only its own tools should "
                 "change. Say where it goes with -o."
@@ -124,12 +125,23 @@ class Sources:
         self._folders: dict[Path, Path] = {}
         self._inodes: dict[tuple[int, int], Path] = {}
         for path in paths:
-            where = place(detect.anchor(path))
-            self._places[where] = path
-            self._folders |= dict.fromkeys(where.parents, path)
+            self._add_place(detect.anchor(path), path)
             self.add_file(path)
+            if (index := detect.index_of(path)) is not None:
+                # In a batch, another source's output may be written before this one is opened.
+                with suppress(OSError):
+                    for file in index.parent.iterdir():
+                        if not file.is_dir():
+                            self.add_file(file)
+
+    def _add_place(self, path: Path, source: Path) -> None:
+        where = place(path)
+        self._places[where] = source
+        self._folders |= dict.fromkeys(where.parents, source)
 
     def add_file(self, path: Path) -> None:
+        if os.path.islink(path):  # replacing the folder that it leads into would change it too
+            self._add_place(path, path)
         if (inode := _inode(path)) is not None:
             self._inodes[inode] = path
 

@@ -6,11 +6,12 @@ from ._errors import ReadError
 
 MIB = 1 << 20
 
-PICKLE_STEPS = 12_000_000
+PICKLE_STEPS = 9_000_000  # an instruction that costs more than most counts as several
 PICKLE_OBJECTS = 4_000_000
 PICKLE_TEXT_BYTES = 100 * MIB
 DEPTH = 5_000
 PATH_CHARACTERS = 100_000_000
+JSON_DEPTH = 64
 ALIASES = 64
 DIMENSIONS = 32
 NESTED_CONTAINERS = 4

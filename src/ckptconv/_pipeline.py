@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import _limits as limits
 from . import _provenance as provenance
 from ._checkpoint.imports import beyond_safe
 from ._destination import Destination, Sources
 from ._errors import NotReady, WriteError
 from ._formats import safetensors
+from ._formats.torch_writer import Planned
 from ._options import Options
 from ._passes.cast import judge
 from ._passes.run import run_passes, update_config
 from ._prepare import Output, loads_weights_only, make_report, opened, plan_output
 from ._report import Report
-from ._streaming.atomic import Staged, write_errors
+from ._streaming.atomic import Staged, check_writable, turn_in, write_errors
 from ._streaming.engine import write_parts
 
 Progress = Callable[[int, int], None]
@@ -62,7 +65,7 @@ def convert(job: Job, progress: Progress | None = None, sources: Sources | None 
             for file in files.opened:
                 sources.add_file(file.path)
             sources.protect(destination)
-        with write_errors(destination.path):
+        with write_errors(destination.path), turn_in(destination.path.parent):
             provenance.check_replaceable(destination, run, job.force)
         output = plan_output(plan, files, destination.format, destination.is_folder)
 
@@ -71,6 +74,12 @@ def convert(job: Job, progress: Progress | None = None, sources: Sources | None 
                 raise NotReady(make_report(plan, source, output))
 
         stop_if_blocked()
+        if job.verify:
+            size = sum(map(_bytes_to_verify, output.files.values()))
+            limits.check_growth("through overlapping views, the data to verify", size, files.size)
+        if job.dry_run:
+            for path in filter(None, (destination.path, destination.report)):
+                check_writable(path)
         staged = None if job.dry_run else stack.enter_context(Staged(destination.path))
         _stream(output, staged, options, progress)
         files.confirm_unchanged()
@@ -82,9 +91,10 @@ def convert(job: Job, progress: Progress | None = None, sources: Sources | None 
             return report
 
         _check_written(output, staged.path, job, report.ready)
+        staged.sync()  # the slow part of the commit, which need not keep others waiting
         files.confirm_unchanged()
         report.written, report.verified = True, job.verify
-        with write_errors(destination.path):
+        with write_errors(destination.path), turn_in(destination.path.parent):
             _commit(job, staged, report, run)
         return report
 
@@ -103,6 +113,17 @@ def _stream(
     for name, planned in output.files.items():
         with staged.create(name) if staged else nullcontext() as file:
             write_parts(planned.parts, file, options.on_overflow == "clamp", advance)
+
+
+def _bytes_to_verify(planned: Planned) -> int:
+    """A dimension with a stride of zero is compared once."""
+    own = sum(
+        tensor.dtype.size
+        * math.prod(n for n, step in zip(tensor.shape, tensor.stride, strict=True) if step or not n)
+        for tensors in planned.tensors.values()
+        for tensor in tensors
+    )
+    return own + sum(_bytes_to_verify(inner) for _, inner in planned.embedded)
 
 
 def _check_written(output: Output, path: Path, job: Job, ready: bool) -> None:
@@ -125,8 +146,7 @@ def _check_written(output: Output, path: Path, job: Job, ready: bool) -> None:
 def _commit(job: Job, staged: Staged, report: Report, run: dict[str, object]) -> None:
     """The report goes first and vouches for both outputs, so a kill in between harms no rerun."""
     destination = job.destination
-    if destination.is_folder:  # something may have been put there meanwhile
-        provenance.check_replaceable(destination, run, job.force)
+    provenance.check_replaceable(destination, run, job.force)  # something may be there by now
     if destination.report is not None:
         stamps = {"output_files": provenance.stamps(staged.path)}
         if provenance.made_output(provenance.read_report(destination.record), destination.path):

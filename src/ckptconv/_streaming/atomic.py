@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import shutil
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,8 +14,12 @@ from typing import IO
 
 from .._errors import WriteError, reason
 
+if sys.platform != "win32":
+    import fcntl
+
 PARTIAL = ".partial"
 REPLACED = ".replaced"
+_TURN_SECONDS = 5
 
 
 @contextmanager
@@ -30,6 +36,54 @@ def write_errors(path: Path) -> Iterator[None]:
         ) from None
 
 
+def check_writable(path: Path) -> None:
+    """Foresee, without writing, the failure that creating `path` would meet."""
+    with write_errors(path):
+        folder = next(p for p in path.absolute().parents if os.path.lexists(p))
+        if not os.path.isdir(folder):
+            raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+
+
+@contextmanager
+def turn_in(folder: Path) -> Iterator[None]:
+    """Keep other conversions from renaming in `folder`, so that an output and its report agree.
+
+    Outputs are whole without the lock, so it is given up where the file system has none, or where
+    some other program keeps it.
+    """
+    handle = None
+    try:
+        if sys.platform != "win32":
+            with suppress(OSError):
+                handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+                deadline = time.monotonic() + _TURN_SECONDS
+                while time.monotonic() < deadline:
+                    with suppress(BlockingIOError):
+                        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        break
+                    time.sleep(0.002)
+        yield
+    finally:
+        if handle is not None:
+            os.close(handle)
+
+
+def _sync(path: Path) -> None:
+    handle = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(handle)
+        if sys.platform == "darwin":  # where fsync leaves the data in the drive's own cache
+            with suppress(OSError):
+                fcntl.fcntl(handle, fcntl.F_FULLFSYNC)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # a file system that cannot sync
+            raise
+    finally:
+        os.close(handle)
+
+
 def _sibling(path: Path, suffix: str) -> Path:
     return path.with_name(f"{path.name[:50]}.{os.urandom(4).hex()}{suffix}")
 
@@ -40,12 +94,27 @@ class Staged:
     def __init__(self, final: Path) -> None:
         self.final = final
         self.path = _sibling(final, PARTIAL)
+        self._aside = _sibling(final, REPLACED)
         self._made: list[Path] = []
+        self._unsynced: list[Path] = []
 
     def __enter__(self) -> Staged:
         return self
 
     def __exit__(self, *_: object) -> None:
+        try:
+            self._tidy()
+        except BaseException:  # Ctrl-C can come while a large folder is being removed
+            self._tidy()
+            raise
+
+    def _tidy(self) -> None:
+        if os.path.lexists(self._aside):
+            if os.path.lexists(self.final):
+                shutil.rmtree(self._aside, ignore_errors=True)
+            else:
+                with suppress(OSError):
+                    os.rename(self._aside, self.final)
         if os.path.isdir(self.path):
             shutil.rmtree(self.path, ignore_errors=True)
         with suppress(OSError):
@@ -58,11 +127,8 @@ class Staged:
     def create(self, name: str = "") -> Iterator[IO[bytes]]:
         """Open the file, or with `name` a file in the folder."""
         with write_errors(self.final), self._open(self.path / name) as file:
+            self._unsynced.append(self.path / name)
             yield file
-            if os.path.lexists(self.final):
-                # Without this, a power cut after the rename could lose both versions.
-                file.flush()
-                os.fsync(file.fileno())
 
     def _open(self, path: Path) -> IO[bytes]:
         # Another conversion that fails may remove the empty folder that it shares with this one.
@@ -74,18 +140,16 @@ class Staged:
                 path.parent.mkdir(parents=True, exist_ok=True)
         return open(path, "xb")
 
-    def commit(self) -> None:
+    def sync(self) -> None:
+        """Without this, a power cut after replacing something could lose both versions."""
         with write_errors(self.final):
-            if not (self.path.is_dir() and self.final.is_dir()):
-                os.replace(self.path, self.final)
-                return
-            # No portable call swaps two folders, so the old one steps aside first.
-            aside = _sibling(self.final, REPLACED)
-            try:
-                os.rename(self.final, aside)
-                os.rename(self.path, self.final)
-            finally:
-                if os.path.lexists(self.final):
-                    shutil.rmtree(aside, ignore_errors=True)
-                else:
-                    os.rename(aside, self.final)
+            while self._unsynced and os.path.lexists(self.final):
+                _sync(self._unsynced.pop())
+
+    def commit(self) -> None:
+        self.sync()
+        with write_errors(self.final):
+            if self.path.is_dir() and self.final.is_dir():
+                # No portable call swaps two folders, so the old one steps aside first.
+                os.rename(self.final, self._aside)
+            os.replace(self.path, self.final)

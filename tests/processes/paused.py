@@ -1,0 +1,61 @@
+"""paused.py POINT ARGUMENT...: the command, stopping at POINT until its stdin is closed.
+
+It prints "paused" on stopping, and "stopping" when it begins to wait for the threads of -j.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from ckptconv import _pipeline
+from ckptconv._cli import main
+
+POINT = sys.argv.pop(1)
+seen = set()
+
+
+def reach(point):
+    if point == POINT and threading.get_ident() not in seen:
+        seen.add(threading.get_ident())
+        os.write(1, b"paused\n")
+        os.read(0, 1)
+
+
+def write_parts(parts, file, clamp, advance, real=_pipeline.write_parts):
+    def step(size):
+        reach("writing")
+        advance(size)
+
+    real(parts, file, clamp, step)
+
+
+def fsync(handle, real=os.fsync):
+    reach("syncing")
+    real(handle)
+
+
+def replace(old, new, real=os.replace):
+    what = "report" if str(new).endswith(".report.json") else "output"
+    reach(f"before-{what}")
+    real(old, new)
+    reach(f"after-{what}")
+
+
+def rmtree(path, real=shutil.rmtree, **options):
+    reach("tidying")
+    real(path, **options)
+
+
+def shutdown(pool, *arguments, real=ThreadPoolExecutor.shutdown, **options):
+    if "-j" in sys.argv and threading.current_thread() is threading.main_thread():
+        os.write(1, b"stopping\n")
+    real(pool, *arguments, **options)
+
+
+_pipeline.write_parts, os.fsync, os.replace, shutil.rmtree = write_parts, fsync, replace, rmtree
+ThreadPoolExecutor.shutdown = shutdown
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
+main()
