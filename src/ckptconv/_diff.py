@@ -8,11 +8,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from . import _limits as limits
-from ._checkpoint.structure import entries, tensor_in
+from ._checkpoint.structure import entries, roots, tensor_in
 from ._checkpoint.tensors import AnyTensor, Tensor
+from ._checkpoint.walk import Walk
+from ._checkpoint.weights import unquoted
 from ._errors import OptionError, ReadError, bad_option
 from ._options import Options
-from ._passes.patterns import unquoted
 from ._passes.plan import Plan
 from ._passes.state_dict import weights_of
 from ._pickles.nodes import Global
@@ -30,9 +31,20 @@ def _blaming(source: Path) -> Iterator[None]:
         raise ReadError(error.code, f"{source}: {error.message}") from None
 
 
+def _all_paths(plan: Plan) -> dict[AnyTensor, list[str]]:
+    """The index keeps only a tied tensor's first few paths."""
+    tensors = plan.index.tensors
+    many: dict[AnyTensor, dict[str, None]]
+    many = {tensor: {} for tensor, paths in tensors.items() if len(paths) >= limits.ALIASES}
+    for site in Walk(roots(plan.checkpoint), plan.budget) if many else ():
+        if isinstance(site.node, AnyTensor) and site.node in many:
+            many[site.node][site.path] = None
+    return tensors | {tensor: list(paths) for tensor, paths in many.items()}
+
+
 def _by_path(plan: Plan) -> dict[str, AnyTensor]:
     named: dict[str, AnyTensor] = {}
-    for tensor, paths in plan.index.tensors.items():
+    for tensor, paths in _all_paths(plan).items():
         for path in paths:
             name, copy = unquoted(path), 1
             while named.setdefault(name, tensor) is not tensor:

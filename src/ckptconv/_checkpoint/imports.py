@@ -50,7 +50,9 @@ _DANGEROUS_NAMES = {
     *("types.CodeType", "types.FunctionType", "operator.methodcaller", "_operator.methodcaller"),
     *("torch.load", "torch.serialization.load", "torch.hub.load", "numpy.load"),
     *("dill._dill._create_code", "dill._dill._create_function", "dill._dill._eval_repr"),
-    "cloudpickle.cloudpickle._make_function",
+    *("cloudpickle.cloudpickle._make_function", "dill._dill._import_module", "joblib.load"),
+    *("dill.load", "dill.loads", "dill._dill.load", "dill._dill.loads", "io.FileIO", "_io.FileIO"),
+    "numpy.testing._private.utils.runstring",
 }
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from .. import _limits as limits
 from .._errors import OptionError
-from .._pickles.nodes import Node, text_of
+from .._pickles.nodes import Dict, Node, text_of
 from .model import Archive
 from .structure import (
     Role,
@@ -20,12 +22,13 @@ from .structure import (
     tensor_in,
     values_of,
 )
-from .tensors import AnyTensor, Storage, Tensor
-from .walk import Site, Walk, join, key_text
+from .tensors import AnyTensor, Storage
+from .walk import Site, Walk, join, key_text, labels
 
 _WRAPPER_KEYS: tuple[str, ...]
 _WRAPPER_KEYS = ("ema", "state_dict", "model_state_dict", "model", "module", "net", "network")
 _WRAPPER_KEYS += ("params_ema", "params", "weights")
+_QUOTED = re.compile(r'\[("(?:[^"\\]|\\.)*")\]')
 _HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks")
 _PACKED_MODULES = ("torch.ao.nn.quantized", "torch.nn.quantized", "torch.ao.nn.intrinsic.quantized")
 
@@ -38,7 +41,9 @@ class Weights:
     tensors: dict[str, AnyTensor] = field(default_factory=dict)
     rivals: list[str] = field(default_factory=list)  # other places that could have been meant
     uncertain: list[str] = field(default_factory=list)  # modules whose code shapes their keys
-    other_values: list[str] = field(default_factory=list)  # entries that are not tensors
+    other_values: list[str] = field(
+        default_factory=list
+    )  # entries passed over that are not tensors
 
     def add(self, name: str, tensor: AnyTensor) -> None:
         if self.tensors.setdefault(name, tensor) is not tensor:
@@ -86,24 +91,48 @@ def find_weights(
         if chosen is None:
             break
         weights.rivals += [join(weights.path, key) for key, held in found if held is not chosen[1]]
+        weights.other_values += _other_entries(weights.path, node, chosen[1])
         weights.path, node = join(weights.path, chosen[0]), chosen[1]
 
     items = entries(node)
     if _is_whole_module(node):
         _add_module(weights, node, script)
-    elif items is not None and all(type(value) is Tensor for value in items[1::2]):
-        for at in range(0, len(items), 2):
-            weights.add(key_text(items[at], at // 2), items[at + 1])
+    elif items is not None and all(tensor_in(value) is not None for value in items[1::2]):
+        for at, value in enumerate(items[1::2]):
+            if (held := tensor_in(value)) is not None:
+                weights.add(key_text(items[2 * at], at), held)
     else:
         for site, tensor in _tensor_sites(node, budget):
-            name = site.path.replace('["', ".").replace('"]', "").lstrip(".")
-            weights.add(name or path.rpartition(".")[2] or "tensor", tensor)
-        weights.other_values = [
-            join(weights.path, key)
-            for key, value in values_of(items).items()
-            if not isinstance(value, list) and tensor_in(value) is None and not entries(value)
-        ]
+            if site.holder is items:
+                weights.add(key_text(items[site.at - 1], site.at // 2), tensor)
+            else:
+                weights.add(unquoted(site.path or path.rpartition(".")[2]) or "tensor", tensor)
+        weights.other_values += _other_entries(weights.path, node, node)
     return weights
+
+
+def _other_entries(path: str, node: Node, chosen: Node) -> list[str]:
+    items = entries(node) or Dict()
+    return [
+        join(path, label)
+        for label, value in zip(labels(items), items[1::2], strict=True)
+        if value is not chosen and tensor_in(value) is None
+    ]
+
+
+def unquoted(path: str) -> str:
+    """A path with its quoted keys written like any other."""
+    if '["' not in path:
+        return path
+    plain = _QUOTED.sub(lambda match: "." + _key(match[1]), path)
+    return plain[1:] if _QUOTED.match(path) else plain
+
+
+def _key(quoted: str) -> str:
+    try:
+        return str(json.loads(quoted))
+    except ValueError:
+        return quoted[1:-1]
 
 
 def _members(node: Node, script: ScriptFields) -> tuple[dict[str, Node], dict[str, Node], bool]:
@@ -118,6 +147,7 @@ def _members(node: Node, script: ScriptFields) -> tuple[dict[str, Node], dict[st
     saved |= {name: buffer for name, buffer in buffers.items() if name not in unsaved}
     hooked = any(entries(state.get(name)) for name in _HOOKS)
     certain = is_module(node) and not hooked and not class_of(node).startswith(_PACKED_MODULES)
+    certain &= all(v is None or tensor_in(v) is not None for v in saved.values())  # lazy ones
     return saved, values_of(entries(state.get("_modules"))), certain
 
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from .._checkpoint.structure import (
+    TABLES,
     attributes,
+    class_of,
     entries,
     fields,
     is_module,
@@ -18,6 +22,9 @@ from .devices import is_rng_state
 from .plan import Plan
 
 _UNSAVED = "_non_persistent_buffers_set"
+_YOLO_MODULES = ("models.yolo.", "ultralytics.nn.modules.")
+_IN_CODE = "Move it in code."
+_BY_FLAG = "Convert with --register-buffers."
 _ERROR = '"Placeholder storage has not been allocated on MPS device"'
 
 
@@ -39,29 +46,54 @@ def unregistered_tensors(plan: Plan) -> None:
         tensor: AnyTensor | None = tensor_in(node)
         return tensor is not None and tensor not in parameters and not is_rng_state(tensor, [path])
 
+    tables = Counter(id(values_of(state).get("_buffers")) for _, state in modules)
     for site, state in modules:
         movable = []
         for name, value in values_of(state).items():
             path = join(site.path, name)
-            if is_left_behind(value, path):
+            if not is_left_behind(value, path):
+                items = value if isinstance(value, list) else entries(value) or []
+                if name not in TABLES and any(is_left_behind(i, path) for i in items[:1000]):
+                    _note(plan, path, "holds tensors in a list or dict", _IN_CODE)
+            elif _is_hidden_by_class(class_of(site.node), name):
+                _note(plan, path, "is a tensor that its class keeps from being a buffer", _IN_CODE)
+            else:
                 movable.append(name)
-            elif (
-                plan.target.is_accelerator
-                and name not in ("_parameters", "_buffers")
-                and isinstance(value, list)
-                and any(is_left_behind(item, path) for item in value[:1000])
-            ):
-                _note(plan, path, "holds tensors in a list or dict", "Move them in code.")
-        if plan.options.register_buffers and movable and _register(state, movable):
+        if not movable:
+            continue
+        # Shallow copies of a module share one table, where their attributes would collide.
+        alone = tables[id(values_of(state).get("_buffers"))] == 1
+        if plan.options.register_buffers and alone and _register(state, movable):
             for name in movable:
                 plan.change("buffer", join(site.path, name), "attribute", "non-persistent buffer")
-        elif plan.target.is_accelerator:
+                _note_new_buffer(plan, join(site.path, name), class_of(site.node))
+        else:
+            advice = _IN_CODE if plan.options.register_buffers else _BY_FLAG
             for name in movable:
-                advice = "Convert with --register-buffers."
                 _note(plan, join(site.path, name), "is a tensor but not a buffer", advice)
 
 
+def _is_hidden_by_class(cls: str, name: str) -> bool:
+    """Python finds a class's own attribute before a buffer. YOLO's heads set `stride = None`."""
+    is_head = cls.startswith(_YOLO_MODULES) and not cls.endswith("Model")
+    return is_head and name in ("stride", "strides", "anchors")
+
+
+def _note_new_buffer(plan: Plan, path: str, cls: str) -> None:
+    if not cls.startswith("torch.nn."):
+        plan.find(
+            "buffer-may-be-hidden",
+            "note",
+            path,
+            "This is now a buffer. If the module's class body sets an attribute of the same name, "
+            "Python will find that one instead.",
+            "Read it once after loading. If it is not the tensor, leave out --register-buffers.",
+        )
+
+
 def _note(plan: Plan, path: str, what: str, advice: str) -> None:
+    if not plan.target.is_accelerator:
+        return
     plan.find(
         "unregistered-tensor",
         "note",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from .._checkpoint.index import Index, build_index
 from .._checkpoint.structure import attributes, entries, tensor_in, values_of
@@ -17,7 +18,12 @@ from .plan import Plan
 _SCALE = re.compile(
     r"(^|[._])(scale_(weight|input)|(weight|input|activation)_scale(_inv|_2|_ub)?|scaled_fp8)$"
 )
-_OTHER_SCALE = re.compile(r"(^|\.)(scales|_scale|scale_inv|SCB|(nested_)?(absmax|quant_map))$")
+_BARE_SCALES = ("scale", "scales", "_scale", "scale_inv")
+_SCALE_SUFFIXES = [dot + name for dot in "._" for name in _BARE_SCALES]
+_OTHER_SCALES = {"scales", "_scale", "scale_inv", "SCB"}
+_OTHER_SCALES |= {"absmax", "nested_absmax", "quant_map", "nested_quant_map"}
+# Optimizer state that has been flattened is known only by its names.
+_MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg"}
 
 
 def choose_spared(plan: Plan) -> None:
@@ -30,41 +36,58 @@ def choose_spared(plan: Plan) -> None:
                 "--keep", pattern, (path for paths in tensors.values() for path in paths)
             )
         plan.spared.update(kept)
-    states = []
+    plan.spared.update(_optimizer_state(plan))
+    quantized = _Quantized(p for t, paths in tensors.items() if t.dtype.size == 1 for p in paths)
+    for tensor, paths in tensors.items():
+        for path in paths:
+            name = path.rpartition(".")[2]
+            if name in _MOMENTS or name in _OTHER_SCALES or quantized.has_scale(path):
+                plan.spared.add(tensor)
+
+
+def _optimizer_state(plan: Plan) -> Iterable[AnyTensor]:
+    """Without a live optimizer's `params` and the keys of its `state`, which are the model's."""
+    found = []
     for site in Walk({"": plan.checkpoint.root}, plan.budget):
         if site.first and site.path.endswith("param_groups") and site.parent is not None:
             owner = values_of(entries(site.parent)) or values_of(attributes(site.parent))
-            if (state := entries(owner.get("state"))) is not None:
-                states += state[1::2]  # a live optimizer's keys are the model's own parameters
-    plan.spared.update(build_index({"": states}, plan.budget).tensors)
-
-    quantized = {p.rpartition(".")[0] for t, ps in tensors.items() if t.dtype.size == 1 for p in ps}
-    for tensor, paths in tensors.items():
-        if any(_SCALE.search(p) or _OTHER_SCALE.search(p) or _beside(p, quantized) for p in paths):
-            plan.spared.add(tensor)
+            found += (entries(owner.get("state")) or [])[1::2]
+            for group in site.node if type(site.node) is list else ():
+                found += [v for k, v in values_of(entries(group)).items() if k != "params"]
+    return build_index({"": found}, plan.budget).tensors
 
 
-def _beside(path: str, parents: set[str]) -> bool:
-    """A bare `scale` is often a norm's weight. Beside eight-bit data it is a quantization scale."""
-    parent, _, name = path.rpartition(".")
-    return name in ("scale", "_scale", "scale_inv") and parent in parents
+class _Quantized:
+    """The paths of some eight-bit tensors."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = set(paths)
+        self._parents = {path.rpartition(".")[0] for path in self._paths}
+
+    def has_scale(self, path: str) -> bool:
+        """A bare `scale` is often a norm's weight, so it counts only beside one of these."""
+        if "scale" not in path:
+            return False
+        parent, _, name = path.rpartition(".")
+        if _SCALE.search(name) or (name in _BARE_SCALES and parent in self._parents):
+            return True
+        return any(path.endswith(e) and path[: -len(e)] in self._paths for e in _SCALE_SUFFIXES)
 
 
-def _scaled_float8(index: Index) -> dict[AnyTensor, str]:
-    """The float8 tensors that mean nothing without a scale, each with a scale's path."""
+def _scaled_float8(index: Index) -> dict[AnyTensor, bool]:
+    """The float8 tensors that belong to a scaled format, and whether each is itself a scale."""
     float8 = {t: paths for t, paths in index.tensors.items() if t.dtype.is_float8}
     if not float8:
         return {}
-    parents = {path.rpartition(".")[0] for paths in float8.values() for path in paths}
-    local, anywhere = {}, None
-    for tensor, paths in index.tensors.items():
-        for path in paths:
-            if _SCALE.search(path):
-                anywhere = local[path.rpartition(".")[0]] = path
-            elif tensor not in float8 and _beside(path, parents):
-                local[path.rpartition(".")[0]] = path
-    scales = {t: local.get(paths[0].rpartition(".")[0], anywhere) for t, paths in float8.items()}
-    return {tensor: scale for tensor, scale in scales.items() if scale is not None}
+    quantized = _Quantized(path for paths in float8.values() for path in paths)
+    scales = {p for paths in index.tensors.values() for p in paths if quantized.has_scale(p)}
+    everywhere = any(_SCALE.search(path) for path in scales)
+    near = {path.rpartition(".")[0] for path in scales}
+    return {
+        tensor: not scales.isdisjoint(paths)
+        for tensor, paths in float8.items()
+        if everywhere or any(path in near or path.rpartition(".")[0] in near for path in paths)
+    }
 
 
 def cast(plan: Plan) -> None:
@@ -75,8 +98,10 @@ def cast(plan: Plan) -> None:
             tensor.target = wanted
     if wanted:
         _agree_on_overlaps(plan)
-    for tensor, scale in _scaled_float8(plan.index).items():
-        if tensor.target is not tensor.dtype and scale not in tensors[tensor]:
+    scaled = {t: s for t, s in _scaled_float8(plan.index).items() if t.target is not t.dtype}
+    only_scales = all(scaled.values())  # as when the weights are packed into integers
+    for tensor, is_scale in scaled.items():
+        if only_scales or not is_scale:
             plan.find(
                 "scaled-float8",
                 "blocker",

@@ -9,14 +9,19 @@ from .._dtypes import UINT8
 from .._report import Change
 from .plan import Plan
 
-_RNG_NAME = re.compile(r"rng|random|generator", re.IGNORECASE)
+_RNG_NAME = re.compile(r"(?<![a-z])p?rng|(random|generator)_?states?(?![a-z_])", re.IGNORECASE)
+_RNG_HINT = re.compile(r"(random|generator|seed|cuda|mps|xpu)[^.]*(\.\d+)*$", re.IGNORECASE)
 _CPU_RNG_BYTES = 5056  # torch.get_rng_state()
+_OTHER_RNG_BYTES = (8, 16, 36, 44, 816, 5048)  # of accelerators, and of older versions
 
 
 def is_rng_state(tensor: AnyTensor, paths: list[str]) -> bool:
     if tensor.dtype is not UINT8 or len(tensor.shape) != 1:
         return False
-    return tensor.shape == (_CPU_RNG_BYTES,) or any(map(_RNG_NAME.search, paths))
+    if tensor.shape[0] == _CPU_RNG_BYTES or any(map(_RNG_NAME.search, paths)):
+        return True
+    # A GAN's `generator.mask` is not one; the `cuda` entry of a Trainer's rng_state.pth is.
+    return tensor.shape[0] in _OTHER_RNG_BYTES and any(_RNG_HINT.search(p[-100:]) for p in paths)
 
 
 def move_tensors(plan: Plan) -> None:

@@ -2,15 +2,45 @@
 
 from __future__ import annotations
 
-from .._checkpoint.structure import Role
+from .._checkpoint.structure import Role, is_script_object
 from .._checkpoint.walk import Site, Walk
 from .._errors import bad_option
 from .._pickles.nodes import Node
-from .patterns import covers, matches, no_match
+from .patterns import covers, is_inside, matches, no_match
 from .plan import Plan
 
 
-def drop(plan: Plan) -> None:
+def drop(plan: Plan, flat: bool) -> None:
+    doomed = _find(plan)
+    omitted = _paths_of(plan, doomed)
+    removals: dict[int, tuple[list[Node], set[int]]] = {}
+    for site in doomed:
+        if not flat and is_script_object(site.parent):
+            raise bad_option(
+                f"--drop matches {site.path}, which the code of an embedded TorchScript module "
+                "needs. Drop the whole of that module, or use a narrower pattern."
+            )
+        if site.role is Role.ENTRY:
+            removals.setdefault(id(site.holder), (site.holder, set()))[1].add(site.at >> 1)
+        else:
+            site.holder[site.at] = None
+    for holder, pairs in removals.values():
+        holder[:] = [node for at, node in enumerate(holder) if at >> 1 not in pairs]
+    plan.omitted += dict.fromkeys(omitted)
+
+
+def _paths_of(plan: Plan, doomed: list[Site]) -> list[str]:
+    """What is taken out of a shared object is gone under each of that object's paths."""
+    paths = [site.path for site in doomed]
+    shared = (site for site in doomed if plan.index.entered.get(id(site.parent), 0) > 1)
+    if slots := {(id(site.holder), site.at) for site in shared}:
+        walk = Walk({"": plan.checkpoint.root}, plan.budget, scalars=True)
+        paths += [site.path for site in walk if (id(site.holder), site.at) in slots]
+    return paths
+
+
+def _find(plan: Plan) -> list[Site]:
+    """The outermost sites that match."""
     patterns = plan.options.drop
     used: set[str] = set()
     doomed: list[Site] = []
@@ -24,9 +54,9 @@ def drop(plan: Plan) -> None:
         test = covers if site.role is Role.ENTRY else matches
         hits = [pattern for pattern in patterns if test(pattern, site.path)]
         used.update(hits)
-        last = doomed[-1] if doomed else None
-        inside = last and site.depth > last.depth and site.path.startswith(last.path)
-        if not hits or inside:
+        if not hits:
+            continue
+        if doomed and site.depth > doomed[-1].depth and is_inside(site.path, doomed[-1].path):
             continue
         if site.role is Role.ITEM:
             raise bad_option(
@@ -37,13 +67,4 @@ def drop(plan: Plan) -> None:
     for pattern in patterns:
         if pattern not in used:
             raise no_match("--drop", pattern, paths)
-
-    removals: dict[int, tuple[list[Node], set[int]]] = {}
-    for site in doomed:
-        if site.role is Role.ENTRY:
-            removals.setdefault(id(site.holder), (site.holder, set()))[1].add(site.at >> 1)
-        else:
-            site.holder[site.at] = None
-    for holder, pairs in removals.values():
-        holder[:] = [node for at, node in enumerate(holder) if at >> 1 not in pairs]
-    plan.omitted += dict.fromkeys(site.path for site in doomed)
+    return doomed

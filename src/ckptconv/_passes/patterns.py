@@ -5,11 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
+from .._checkpoint.weights import unquoted
 from .._errors import OptionError
-
-
-def unquoted(path: str) -> str:
-    return path.replace('["', ".").replace('"]', "").removeprefix(".") if '["' in path else path
 
 
 def matches(pattern: str, path: str) -> bool:
@@ -32,10 +29,21 @@ def covers(pattern: str, path: str) -> bool:
     return matches(pattern, path) or matches(f"{pattern}.*", path)
 
 
+def _dots(path: str) -> list[int]:
+    return [at for at, char in enumerate(path.partition('["')[0]) if char == "." and at][:8]
+
+
+def is_inside(path: str, parent: str) -> bool:
+    """Whether `path` is `parent` or leads through it."""
+    return path == parent or not parent or path.startswith((f"{parent}.", f'{parent}["'))
+
+
 def no_match(flag: str, pattern: str, paths: Iterable[str]) -> OptionError:
     import difflib
 
     known = {path: None for path in itertools.islice(paths, 20_000) if 0 < len(path) < 200}
+    parents = (path[:at] for path in list(known)[:2000] for at in _dots(path))
+    known |= dict.fromkeys(parents)  # in a flat state dict, a prefix can be meant too
     word = pattern.strip("*.")
     near = [path for path in known if word and word in path][:3]
     near = near or difflib.get_close_matches(word, known, 3, 0.5)

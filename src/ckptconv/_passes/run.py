@@ -16,7 +16,7 @@ from .plan import Plan
 from .script import rewrite_script
 from .select import select
 from .state_dict import extract_state_dict
-from .strip_prefix import strip_prefix
+from .strip_prefix import strip_prefix, wrapped_paths
 from .values import rewrite_values
 
 
@@ -26,10 +26,11 @@ def run_passes(plan: Plan, flat: bool, safetensors: bool) -> None:
     findings.about_source(plan)
     if options.dtype:
         choose_spared(plan)
+    wrapped = wrapped_paths(plan) if flat and options.strip_prefix else set()
     if options.drop or options.select is not None or flat:
         _reshape(plan, flat, safetensors)
-    if options.strip_prefix:
-        strip_prefix(plan)
+    if options.strip_prefix and (flat or checkpoint.format != "torchscript"):
+        strip_prefix(plan, wrapped)
     cast(plan)
     move_tensors(plan)
     rewrite_values(plan)
@@ -48,7 +49,7 @@ def _reshape(plan: Plan, flat: bool, safetensors: bool) -> None:
             "only its weights: add --state-dict."
         )
     if options.drop:
-        drop(plan)
+        drop(plan, flat)
     if options.select is not None:
         select(plan, options.select)
     if flat:
@@ -73,11 +74,23 @@ def _rewrite_archives(plan: Plan) -> None:
     for site in reversed(sites.values()):
         if site.node.checkpoint.format == "torchscript":
             rewrite_script(plan, site.node.checkpoint, site.path)
-    changed = sorted(p for c in plan.changes for p in (c.path, *c.aliases)) if sites else []
+    edits = (path for change in plan.changes for path in (change.path, *change.aliases))
+    changed = sorted((*edits, *plan.omitted)) if sites else []
     for site in plan.index.archives:
-        at = bisect.bisect_left(changed, site.path)
-        inside = at < len(changed) and changed[at].startswith(site.path)
-        site.node.changed |= inside or plan.device != "cpu"
+        site.node.changed |= plan.device != "cpu" or _any_inside(changed, site.path)
+
+
+def _any_inside(paths: list[str], path: str) -> bool:
+    """Whether one of the sorted `paths` is `path` or lies under it."""
+
+    def first_from(start: str) -> str:
+        at = bisect.bisect_left(paths, start)
+        return paths[at] if at < len(paths) else ""
+
+    starts = [path + mark for mark in ".:["] if path else [""]
+    return bool(paths) and (
+        first_from(path) == path or any(first_from(start).startswith(start) for start in starts)
+    )
 
 
 def update_config(plan: Plan) -> None:

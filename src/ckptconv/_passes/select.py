@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from .._checkpoint.structure import DICT_CLASSES, Role, class_of, entries
 from .._checkpoint.walk import Site, Walk
+from .._checkpoint.weights import unquoted
 from .._pickles.nodes import Call, Dict, Node, Tuple, text_of
-from .patterns import no_match, unquoted
+from .patterns import no_match
 from .plan import Plan
 from .strip_prefix import module_versions
 

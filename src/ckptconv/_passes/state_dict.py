@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import shlex
 
 from .._checkpoint.index import shown
@@ -10,6 +11,7 @@ from .._checkpoint.weights import Weights, find_weights
 from .._errors import OptionError
 from .._pickles.nodes import Dict, Pickle
 from .._torchscript.classes import saved_fields
+from .patterns import is_inside
 from .plan import Plan
 
 
@@ -26,6 +28,17 @@ def _obstacle(tensor: AnyTensor, safetensors: bool) -> tuple[str, str] | None:
         what = tensor.layout if type(tensor) is Shell else tensor.dtype.name
         return f"safetensors cannot hold a {what} tensor.", "Write a .pt file"
     return None
+
+
+def _without_tensors(plan: Plan, places: list[str]) -> list[str]:
+    """Tensors that are left out are listed one by one, so what holds them is not."""
+    paths = sorted(p for paths in plan.index.tensors.values() for p in paths) if places else []
+
+    def holds_tensors(place: str) -> bool:
+        starts = (bisect.bisect_left(paths, place + end) for end in ("", ".", '["'))
+        return any(at < len(paths) and is_inside(paths[at], place) for at in starts)
+
+    return [place for place in places if not holds_tensors(place)]
 
 
 def extract_state_dict(plan: Plan, safetensors: bool) -> None:
@@ -53,7 +66,7 @@ def extract_state_dict(plan: Plan, safetensors: bool) -> None:
         root += name, tensor
     checkpoint.pickles, checkpoint.members = {"data": Pickle(root)}, {}
     plan.path, plan.selected = weights.path, shown(weights.path)
-    plan.omitted += weights.other_values
+    plan.omitted += _without_tensors(plan, weights.other_values)
     for rival in weights.rivals:
         plan.find(
             "other-weights",

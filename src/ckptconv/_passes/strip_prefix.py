@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from .._checkpoint.index import build_index
 from .._checkpoint.structure import (
     Role,
@@ -18,6 +20,7 @@ from .._pickles.nodes import Dict, Node, text_of
 from .plan import Plan
 
 _PREFIXES = ("module.", "_orig_mod.")
+_COMPILED = re.compile(r"(?<=\.)_orig_mod\.")
 _WRAPPERS = {
     "torch.nn.parallel.data_parallel.DataParallel": "module",
     "torch.nn.parallel.distributed.DistributedDataParallel": "module",
@@ -30,7 +33,24 @@ def stripped(name: str) -> str:
     at = 0
     while name.startswith(_PREFIXES, at):
         at = name.index(".", at) + 1
-    return name[at:].replace("._orig_mod.", ".")
+    return _COMPILED.sub("", name[at:])
+
+
+def wrapped_paths(plan: Plan) -> set[str]:
+    """Where the modules inside wrapper objects are. A state dict no longer shows that."""
+    if not any(class_of(site.node) in _WRAPPERS for site in plan.index.calls):
+        return set()
+    sites = Walk({"": plan.checkpoint.root}, plan.budget)
+    return {join(s.path, name) for s in sites if (name := _WRAPPERS.get(class_of(s.node)))}
+
+
+def _outside_wrappers(parent: str, name: str, wrapped: set[str]) -> str:
+    kept = []
+    for part in name.split("."):
+        parent = join(parent, part)
+        if parent not in wrapped:
+            kept.append(part)
+    return ".".join(kept)
 
 
 def module_versions(mapping: Node) -> Dict | None:
@@ -52,7 +72,7 @@ def is_state_dict(items: Dict) -> bool:
     return any(tensor_in(value) is not None for value in items[1::2])
 
 
-def strip_prefix(plan: Plan) -> None:
+def strip_prefix(plan: Plan, wrapped: set[str]) -> None:
     pickle = plan.checkpoint.pickles["data"]
     sites: list[Site] = [s for s in Walk({plan.path: pickle.root}, plan.budget) if s.first]
     renamed: set[int] = set()
@@ -66,17 +86,23 @@ def strip_prefix(plan: Plan) -> None:
         elif (items := entries(site.node)) and id(items) not in renamed:
             renamed.add(id(items))
             if is_state_dict(items):
-                _rename(plan, site, items)
+                _rename(plan, site, items, wrapped)
     if removed:
+        # A freed module takes its wrapper's place in the index too, or later passes would miss it.
+        calls = plan.index.calls
+        paths = {id(site.node): site.path for site in reversed(calls)}
+        for at, site in enumerate(calls):
+            if (inner := unwrapped(site.node)) is not site.node and id(inner) in paths:
+                calls[at] = site._replace(node=inner, path=paths[id(inner)])
         plan.index.keep_only(build_index(roots(plan.checkpoint), plan.budget))
 
 
-def _rename(plan: Plan, site: Site, items: Dict) -> None:
+def _rename(plan: Plan, site: Site, items: Dict, wrapped: set[str]) -> None:
     owners: dict[str, str] = {}
     for at in range(0, len(items), 2):
         if (name := text_of(items[at])) is None:
             continue
-        new = stripped(name)
+        new = stripped(_outside_wrappers(site.path, name, wrapped) if wrapped else name)
         if owners.setdefault(new, name) != name:
             raise OptionError(
                 "name-collision",

@@ -18,7 +18,7 @@ from .._checkpoint.walk import Site
 from .._pickles.nodes import Call, FrozenSet, Global, Node, Tuple, text_of
 from .plan import Plan
 
-_DEVICE_TEXT = re.compile(r"(cuda|xla|hpu|xpu|npu)(:\d+)?")
+_DEVICE_TEXT = re.compile(r"(cuda|xla|hpu|xpu|npu)(:\d+)?|torch\.cuda\.\w+(Tensor|Storage)")
 _TYPE_MODULES = ("torch", "torch.cuda", "torch.sparse", "torch.cuda.sparse")
 _GENERATORS = ("torch._C.Generator", "torch.Generator")
 
@@ -36,6 +36,8 @@ def rewrite_values(plan: Plan) -> None:
         plan.change(kind, site.path, old, new)
 
     for site in plan.index.names:
+        if site.role is Role.INNER and type(site.parent) is Call and site.node is site.parent.func:
+            continue  # what is called is rewritten with its call, below
         if (found := _portable_name(site.node, plan)) is not None:
             replace(site, found[0], _spelling(site.node), found[1].full, found[1])
     for site in plan.index.calls:
@@ -50,6 +52,8 @@ def rewrite_values(plan: Plan) -> None:
                 call.args = Tuple((text_of(part) or "").replace("\\", "/") for part in call.args)
             call.func = found[1]
     for site in plan.index.strings:
+        if device_of(site.parent) is not None:
+            continue
         text = text_of(site.node) if len(site.path) < 1000 else None
         if text and site.role is not Role.KEY and _DEVICE_TEXT.fullmatch(text):
             plan.find(

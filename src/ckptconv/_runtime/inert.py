@@ -33,6 +33,7 @@ class TensorLister(pickle._Unpickler):
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
     pop_mark: Callable[[], list[Any]]
+    readline: Callable[[], bytes]
 
     def __init__(self, file: IO[bytes], record: Callable[[str, int], Any] | None = None) -> None:
         super().__init__(file, encoding="bytes")
@@ -78,13 +79,25 @@ class TensorLister(pickle._Unpickler):
             pairs = zip(items[::2], items[1::2], strict=False)
             self.stack[-1].update(pair for pair in pairs if type(pair[0]) is str)
 
-    def _build(self) -> None:
+    def _set_item(self) -> None:
+        value, key = self.stack.pop(), self.stack.pop()
+        if type(self.stack[-1]) is dict and type(key) is str:
+            self.stack[-1][key] = value
+
+    def _discard(self) -> None:
         self.stack.pop()
+
+    def _instance(self) -> None:
+        self.readline()  # its module
+        self.readline()  # its class
+        self._marked()
 
     dispatch.update(dict.fromkeys(pickle.REDUCE + pickle.NEWOBJ, _reduce))
     dispatch.update(dict.fromkeys(pickle.FROZENSET + pickle.OBJ, _marked))
     dispatch.update(dict.fromkeys(pickle.APPENDS + pickle.SETITEMS + pickle.ADDITEMS, _fill))
-    dispatch.update({pickle.NEWOBJ_EX[0]: _new_ex, pickle.BUILD[0]: _build})
+    dispatch.update(dict.fromkeys(pickle.BUILD + pickle.APPEND, _discard))
+    dispatch.update({pickle.NEWOBJ_EX[0]: _new_ex, pickle.SETITEM[0]: _set_item})
+    dispatch[pickle.INST[0]] = _instance
 
 
 def _typed(read: Callable[[], Any], dtype: torch.dtype) -> Any:

@@ -18,7 +18,7 @@ from .._prepare import Output, make_report, opened, plan_output
 from .._streaming.atomic import write_errors
 from .._streaming.engine import write_parts
 
-_VALUE_WARNINGS = ("overflow", "large-integers")
+_WARNINGS = ("overflow", "large-integers", "other-weights", "state-dict-uncertain")
 
 
 def choose_device(wanted: object) -> torch.device:
@@ -83,7 +83,7 @@ def load(source: Path, device: torch.device, options: Options, weights_only: boo
             if plan.blocked:
                 raise NotReady(make_report(plan, source, output))
         for finding in plan.findings:
-            if finding.code in _VALUE_WARNINGS:
+            if finding.code in _WARNINGS:
                 warnings.warn(f"{finding.path}: {finding.message}", stacklevel=3)
         return _torch_load(file, output.format, device, weights_only)
 

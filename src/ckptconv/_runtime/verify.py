@@ -110,7 +110,9 @@ def _compare(source: Tensor, actual: torch.Tensor, clamp: bool, on_mps: bool) ->
     what = f"the tensor {source.path}"
     if tuple(actual.shape) != source.shape or actual.dtype != _torch_dtype(source.target):
         raise _failure(f"{what} is {actual.dtype} {list(actual.shape)}")
-    for box in boxes(source.shape, source.dtype.size, source.stride):
+    steps = zip(source.shape, source.stride, actual.stride(), strict=True)
+    distinct = [size if ours or theirs else min(size, 1) for size, ours, theirs in steps]
+    for box in boxes(distinct, source.dtype.size, source.stride):
         raw = torch.frombuffer(read_box(source.view, box), dtype=torch.uint8)
         expected = _cast(raw.view(_torch_dtype(source.dtype)), source, clamp)
         found = _numbers(actual[tuple(slice(at, at + n) for at, n in box)])

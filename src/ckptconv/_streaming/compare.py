@@ -23,6 +23,11 @@ def _as_bytes(view: View) -> View:
     return view._replace(offset=0, shape=(view.blob.size,), stride=(1,))
 
 
+def _unequal(left: Array, right: Array) -> Array:
+    result: Array = (left != right) & ((left == left) | (right == right))
+    return result
+
+
 def compare(a: View, b: View, atol: float, rtol: float) -> tuple[int | None, float, float]:
     """How many values differ by more than `atol + rtol * abs(a)`, and the largest finite errors.
 
@@ -36,7 +41,9 @@ def compare(a: View, b: View, atol: float, rtol: float) -> tuple[int | None, flo
     with np.errstate(all="ignore"):
         for box in boxes(a.shape, 16, a.stride, b.stride):
             left, right = _values(a, box), _values(b, box)
-            differs = (left != right) & ~((left != left) & (right != right))
+            differs = _unequal(left.real, right.real)
+            if "c" in (left.dtype.kind, right.dtype.kind):
+                differs |= _unequal(left.imag, right.imag)
             if not differs.any():
                 continue
             left, right = left[differs], right[differs]
