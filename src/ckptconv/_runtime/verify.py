@@ -102,7 +102,9 @@ def _cast(values: torch.Tensor, source: Tensor, clamp: bool) -> torch.Tensor:
     result = _numbers(values.to(through).to(_torch_dtype(source.target)))
     if clamp and source.dtype.size >= source.target.size:
         largest = torch.finfo(result.dtype).max
-        result = torch.where(_numbers(values).isfinite(), result.clamp(-largest, largest), result)
+        wide = result.float()  # old versions of torch cannot clamp float16
+        wide = torch.where(_numbers(values).isfinite(), wide.clamp(-largest, largest), wide)
+        result = wide.to(result.dtype)
     return result
 
 
