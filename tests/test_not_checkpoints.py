@@ -69,6 +69,8 @@ BY_CONTENT = {
     "joblib": (JOBLIB, "joblib.load"),
     "joblib-zlib": (zlib.compress(JOBLIB, 3), "joblib.load"),
     "joblib-gzip": (gzip.compress(JOBLIB), "joblib.load"),
+    "joblib-lzma": (lzma.compress(JOBLIB, lzma.FORMAT_ALONE), "joblib.load"),
+    "joblib-late": (pickle.dumps(bytes(2**21 - 15), 3)[:-1] + JOBLIB[2:], "joblib.load"),
     "bzip2": (bz2.compress(b"x"), "Unpack"),
     "xz": (lzma.compress(b"x"), "Unpack"),
     "lz4": (b"\x04\x22\x4d\x18" + bytes(9), "Unpack"),

@@ -125,7 +125,7 @@ def open_blob(blob: Blob, context: Context) -> Checkpoint:
     except ReadError as error:
         if error.code in ("limit", "not-a-checkpoint", "source-changed"):
             raise
-        if b"joblib.numpy_pickle" in blob.read(0, limits.MIB):  # raw arrays break up its pickle
+        if foreign.is_joblib(blob):
             raise foreign.refusal("joblib") from None
         # Below protocol 2 a pickle has no signature, so any text can start like one.
         if head[0] == 0x80 or b"ctorch" in head or head.startswith(b"L11954703"):

@@ -7,6 +7,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from .._errors import ReadError
+from .._limits import MIB
+from .._streaming.blobs import Blob
 
 _EXPORT_AGAIN = "Convert the PyTorch checkpoint that it was made from, if you can get it."
 _UNPACK = "Unpack it and convert the checkpoint inside."
@@ -58,7 +60,9 @@ _MAGIC = {
     b"GGUF": "gguf",
     b"\x89HDF": "keras",
     b"\x93NUMPY": "numpy",
-    **dict.fromkeys((b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda", b"ZF0x"), "joblib"),
+    **dict.fromkeys(
+        (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda", b"ZF0x", b"]\0\0"), "joblib"
+    ),
     **dict.fromkeys(
         (b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"Rar!", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18"),
         "compressed",
@@ -127,6 +131,14 @@ def refuse_pickle(names: Collection[str]) -> None:
         raise refusal("distributed")
     if any(name.startswith("joblib.numpy_pickle") for name in names):
         raise refusal("joblib")
+
+
+def is_joblib(blob: Blob) -> bool:
+    """For a pickle that does not parse: joblib breaks it up with raw arrays, anywhere in it."""
+    name, head = b"joblib.numpy_pickle", blob.read(0, 16)
+    if not head.startswith(b"\x80") or b"\x8a\x0a\x6c\xfc" in head:  # torch's own magic number
+        return False
+    return any(name in blob.read(at, MIB + len(name)) for at in range(0, blob.size, MIB))
 
 
 def is_distributed(folder: Path) -> bool:
