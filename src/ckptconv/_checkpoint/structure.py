@@ -111,6 +111,12 @@ def is_module(node: Node) -> bool:
     return _is_module_state(fields(attributes(node)))
 
 
+def compiled_module(node: Node) -> Node:
+    """What torch.compile's wrapper holds as `_orig_mod`. It pickles that as an argument."""
+    is_wrapper = type(node) is Call and node.name == "torch._dynamo.eval_frame.OptimizedModule"
+    return node.args[0] if is_wrapper and node.args else None
+
+
 def _is_module_state(names: dict[str, int]) -> bool:
     return "_parameters" in names and "_modules" in names
 
@@ -128,7 +134,7 @@ def device_of(node: Node) -> str | None:
     if type(node) is not Call or node.name != "torch.device" or not 1 <= len(node.args) <= 2:
         return None
     kind, index = text_of(node.args[0]), node.args[-1]
-    return f"{kind}:{index}" if kind and type(index) is int and index < 1 << 16 else kind
+    return f"{kind}:{index}" if kind and type(index) is int and abs(index) < 1 << 16 else kind
 
 
 def _wrapped(node: Node) -> Node:
@@ -189,6 +195,8 @@ def _own_groups(node: Built) -> list[Group]:
             found.append(Group(node.args, Role.INNER))
         elif node.args and class_of(node) in _SET_CALLS:
             found += [Group(arg, Role.KEY) for arg in node.args if type(arg) in (list, Tuple)]
+        elif (module := compiled_module(node)) is not None:
+            found += [_labelled({"_orig_mod": module}), Group(node.args, Role.ITEM, (0,))]
         elif node.args:
             found.append(Group(node.args, Role.ITEM))
         return found + groups(node.kwargs)

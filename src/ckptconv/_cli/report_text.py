@@ -102,6 +102,8 @@ def _needs(report: Report) -> Iterator[Line]:
 
 
 def _nothing_to_fix(report: Report) -> Line:
+    if report.omitted:
+        return Line("Nothing that was kept needed fixing.")
     advice = ""
     if report.target == "mps":
         advice = (

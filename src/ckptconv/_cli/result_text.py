@@ -58,9 +58,9 @@ def _difference(row: TensorDiff) -> list[str]:
         return [row.path, dtype, f"shape {list(row.shape_a)} -> {list(row.shape_b)}"]
     if row.mismatched is None:
         return [row.path, dtype, "another layout or quantization"]
-    parts = [f"{count(row.mismatched, 'value')} off"] if row.mismatched else []
+    parts = [f"{row.mismatched:,} off"] if row.mismatched else []
     if row.max_abs_error:
-        parts.append(f"max error {row.max_abs_error:.2g} (relative {row.max_rel_error:.2g})")
+        parts.append(f"max error {row.max_abs_error:.2g} (rel {row.max_rel_error:.2g})")
     return [row.path, dtype, ", ".join(parts) or "same values"]
 
 

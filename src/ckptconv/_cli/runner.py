@@ -157,7 +157,10 @@ def run_tasks(
     if batch and rows and not printer.as_json and not printer.quiet:
         totals = Counter(row[0] for row in rows)
         summary = ", ".join(f"{number:,} {status}" for status, number in totals.items())
-        terminal.show([*terminal.table(rows, 0), Line(), Line(head=f"{summary}.")])
+        lines = terminal.table(rows, 0)
+        if sys.stdout.isatty() and any(len(line.text) >= terminal.columns() for line in lines):
+            lines = terminal.table([row[:-1] for row in rows], 0)  # the outputs do not fit
+        terminal.show([*lines, Line(), Line(head=f"{summary}.")])
     return code
 
 

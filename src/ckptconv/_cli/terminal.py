@@ -36,8 +36,8 @@ def escaped(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def width() -> int:
-    return max(min(shutil.get_terminal_size((100, 24)).columns, 100), 40)
+def columns() -> int:
+    return max(shutil.get_terminal_size((100, 24)).columns, 40)
 
 
 def _format(line: Line, on_terminal: bool) -> str:
@@ -49,7 +49,7 @@ def _format(line: Line, on_terminal: bool) -> str:
         indent = " " * line.wrap
         text = textwrap.fill(
             text,
-            width() - 1,
+            min(columns(), 100) - 1,
             subsequent_indent=indent,
             break_long_words=False,
             break_on_hyphens=False,

@@ -91,6 +91,8 @@ def read(blob: Blob, context: Context) -> Checkpoint:
     context.budget.spend(steps=len(header))
     root = Dict()
     for name, entry in header.items():
+        if type(entry["dtype"]) is not str:  # the library takes {"F32": null} as well
+            raise damaged("its safetensors header is not valid")
         dtype, shape = BY_SAFETENSORS.get(entry["dtype"]), entry["shape"]
         if dtype is None or (dtype is FLOAT4 and shape[-1] % 2):
             raise unsupported(f"torch has no dtype for the {entry['dtype']} tensor {name}")

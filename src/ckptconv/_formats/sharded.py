@@ -46,6 +46,12 @@ def read_json(blob: Blob, name: str) -> dict[str, Any]:
         ) from None
     if not isinstance(value, dict):
         raise _invalid(f"{name} does not hold a JSON object")
+    level: list[Any] = [value]
+    for _ in range(limits.JSON_DEPTH):  # json writes less deep than it reads
+        contents = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in contents for item in items if isinstance(item, dict | list)]
+    if level:
+        raise limits.exceeded(f"{name} nests more than {limits.JSON_DEPTH} levels deep")
     return value
 
 

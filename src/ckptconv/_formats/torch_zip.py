@@ -20,7 +20,8 @@ def read(members: dict[str, Blob], context: Context) -> Checkpoint:
     if order not in (b"little", b"big"):
         raise damaged("its byteorder is neither little nor big")
     scripted = "constants.pkl" in members
-    names = ("data", "constants", "traced_inputs") if scripted else ("data",)
+    # A trace's traced_inputs.pkl is not read: torch leaves its storages empty.
+    names = ("data", "constants") if scripted else ("data",)
     pickles = {
         name: _read_pickle(name, members, order == b"big", context)
         for name in names

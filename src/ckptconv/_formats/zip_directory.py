@@ -28,6 +28,8 @@ def _directory(blob: Blob) -> tuple[list[zipfile.ZipInfo], int]:
 
 def read_members(blob: Blob, files: Files) -> dict[str, Blob]:
     infos, directory_start = _directory(blob)
+    if len(infos) > limits.ZIP_MEMBERS:
+        raise limits.exceeded(f"its archive has more than {limits.ZIP_MEMBERS:,} members")
     infos.sort(key=lambda info: info.header_offset)
     if not infos or infos[0].header_offset:  # the directory found belongs to an embedded archive
         raise truncated("before its zip directory")

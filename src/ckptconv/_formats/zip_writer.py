@@ -9,6 +9,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Sequence
 
+from .._errors import damaged
 from .._streaming.parts import Data, Late, Part, crc_of, size_of
 
 ZIP64_FROM = 0xFFFFFFFF
@@ -81,7 +82,10 @@ def plan_zip(members: Iterable[tuple[str, Sequence[Data]]]) -> list[Part]:
     parts: list[Part] = []
     entries, at = [], 0
     for name, data in members:
-        entry = _Entry(f"archive/{name}".encode("utf-8", "replace"), data, at)
+        encoded = f"archive/{name}".encode("utf-8", "replace")
+        if len(encoded) > 0xFFFF:
+            raise damaged("a member's name is too long for a zip archive")
+        entry = _Entry(encoded, data, at)
         entries.append(entry)
         parts.append(entry)
         parts += data

@@ -37,6 +37,7 @@ _WINDOW = 1 << 16
 _INLINE = 4096  # longer strings stay in the file
 _MARGIN = _INLINE + 16  # so any opcode with an inline argument fits in the window
 
+_U16 = struct.Struct("<H").unpack_from
 _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from
 _F64 = struct.Struct(">d").unpack_from
@@ -107,11 +108,12 @@ class _Parser:
         memo, marks, stack, calls = self.memo, self.marks, self.stack, self.dialect.calls
         data, pos, refill, made, called_at = b"", 0, 0, 0, -2
         extra = 0  # steps charged to the opcodes that take more time or memory than the rest
+        least = 0  # what the tensors and storages cost, even if made from few opcodes
         value: Node
         try:
             for step in itertools.count():
                 if pos >= refill:
-                    data, pos = self._refill(pos, step + extra, made), 0
+                    data, pos = self._refill(pos, max(step + extra, least), made), 0
                     refill = len(data) - (_MARGIN if len(data) == _WINDOW else 0)
                 code = data[pos]
                 pos += 1
@@ -131,6 +133,7 @@ class _Parser:
                     value = None
                     if type(func) is Global and func.full in calls:
                         value = calls[func.full](func, args)
+                        least += 4 if value is None else 28
                     if value is None:
                         value = Call(func, args, op.REDUCE if code == 82 else op.NEWOBJ)
                     stack[-1], called_at = value, step
@@ -160,8 +163,9 @@ class _Parser:
                     stack.append(code == 136)
                 elif code == 81:  # BINPERSID
                     stack[-1] = self.dialect.persistent(stack[-1])
+                    least += 8
                 elif code == 77:  # BININT2
-                    stack.append(data[pos] | data[pos + 1] << 8)
+                    stack.append(_U16(data, pos)[0])
                     pos += 2
                     extra += 1
                 elif code == 106:  # LONG_BINGET
@@ -187,7 +191,7 @@ class _Parser:
                     stack.append(Dict())
                     made += 1
                 elif code == 46:  # STOP
-                    self._spend(pos, step + extra, made)
+                    self._spend(pos, max(step + extra, least), made)
                     return self._stop(stack, pos)
                 else:
                     self.stack = stack
@@ -377,7 +381,7 @@ class _Parser:
     def _fetched_at(self, pos: int) -> Node:
         code = self.data[pos : pos + 1]
         if code == op.BINGET:
-            return self.memo.get(self.data[pos + 1])
+            return self.memo.get(struct.unpack_from("B", self.data, pos + 1)[0])
         if code == op.LONG_BINGET:
             return self.memo.get(_U32(self.data, pos + 1)[0])
         if code == op.GET:

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
+
 
 from .._dtypes import BFLOAT16, FLOAT16, DType
 from .parts import EXACT, Stats
 
-Array: TypeAlias = npt.NDArray[Any]
+Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 
 _LARGEST = {"float16": 65504.0, "bfloat16": float.fromhex("0x1.fep127")}
 _LARGEST_FLOAT32 = float.fromhex("0x1.fffffep127")
@@ -43,9 +43,10 @@ def _float8_table(name: str) -> Array:
 
 
 def swapped(raw: Any, dtype: DType) -> Array:
-    """Big-endian data as little-endian bytes."""
-    numbers: Array = np.frombuffer(raw, f">u{dtype.unit}").astype(f"<u{dtype.unit}")
-    return numbers.view("u1")
+    """Big-endian data as little-endian bytes. An untyped storage may end inside an element."""
+    data: Array = np.frombuffer(raw, "u1").copy()
+    data[: len(data) - len(data) % dtype.unit].view(f"u{dtype.unit}").byteswap(inplace=True)
+    return data
 
 
 def decode(raw: Any, dtype: DType) -> Array:
