@@ -25,14 +25,15 @@ def opcodes(data):
     return [data[start:end] for start, end in zip(starts, [*starts[1:], None], strict=True)]
 
 
-def mutate_pickle(data, random, pool=()):
-    """`data` must be well formed. `pool` has instructions from other pickles."""
-    ops = opcodes(data)
+def mutate_pickle(data, random, others=()):
+    """`data` must be well formed. Parts of one of the `others` may be spliced into it."""
+    ops, pool = opcodes(data), opcodes(random.choice(others or [data]))
+    whole = b"".join(op for op in pool if op[:1] not in (pickle.PROTO, pickle.FRAME, pickle.STOP))
     for _ in range(random.choice((1, 1, 1, 2, 3))):
         at = random.randrange(len(ops))
         fetches = [b"h" + op[1:] for op in ops[:at] if op[:1] == b"q"]
         fetches += [b"h%c" % n for n in range(min(ops[:at].count(pickle.MEMOIZE), 256))]
-        value = random.choice(random.choice((VALUES, fetches or VALUES)))
+        value = random.choice(random.choice((VALUES, VALUES, fetches or VALUES, [whole])))
         choice = random.randrange(8)
         if choice < 3:
             ops.insert(at, pickle.POP + value)
@@ -45,8 +46,8 @@ def mutate_pickle(data, random, pool=()):
         else:
             kind = random.choice((b"c", b"X", ops[at][:1]))
             places = [n for n, op in enumerate(ops) if op[:1] == kind] or [at]
-            others = [op for op in (*ops, *pool) if op[:1] == kind] or VALUES
-            ops[random.choice(places)] = random.choice(others)
+            alike = [op for op in (*ops, *pool) if op[:1] == kind] or VALUES
+            ops[random.choice(places)] = random.choice(alike)
     return b"".join(ops)
 
 

@@ -63,7 +63,6 @@ def _fuzz(target, seconds, scratch):
 
     corpus = WORK / "corpus" / target
     seeds = [path.read_bytes()[1:] for path in sorted(corpus.glob("seed-*-0"))]
-    pool = sorted({op for s in seeds for op in mutate.opcodes(s)}) if target == "pickle" else []
 
     def mutator(data, max_size, seed):
         chance = random.Random(seed)
@@ -75,7 +74,7 @@ def _fuzz(target, seconds, scratch):
         if target != "container" and chance.random() < 0.75:
             with contextlib.suppress(ValueError):  # not a well-formed pickle
                 if target == "pickle":
-                    return (command + mutate.mutate_pickle(body, chance, pool))[:max_size]
+                    return (command + mutate.mutate_pickle(body, chance, seeds))[:max_size]
                 return (command + mutate.mutate_text(body, chance))[:max_size]
         if target == "container" and body and chance.random() < 0.7:  # keep every offset valid
             at = chance.randrange(len(body))

@@ -136,7 +136,7 @@ def test_mutated_container(container, random, command):
 @settings(max_examples=500)
 @given(random=RANDOMS, command=COMMANDS)
 def test_mutated_pickle(random, command):
-    data = mutate.mutate_pickle(random.choice(pickles()), random)
+    data = mutate.mutate_pickle(random.choice(pickles()), random, pickles())
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
         source = targets.pickle_source(data, Path(folder))
         assert_contained(command, source)
