@@ -188,6 +188,20 @@ def test_strip_prefix_gives_the_state_dict_of_the_unwrapped_model():
     assert list(result) == list(nn.Sequential(part, own).state_dict())
 
 
+def test_a_compiled_model():
+    model = net()
+    model.plain = one()
+    compiled = torch.compile(nn.DataParallel(model), backend="eager")
+    result, report = converted({"model": compiled}, state_dict=True)
+    assert list(result) == list(compiled.state_dict())
+    assert report.omitted == ["model._orig_mod.module.plain"]
+    result, _ = converted({"model": compiled}, state_dict=True, strip_prefix=True)
+    assert list(result) == list(model.state_dict())
+    result, report = converted(compiled, strip_prefix=True)
+    assert_converted(result, model)
+    assert codes(report) == ["unregistered-tensor"]
+
+
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
 
 
@@ -266,7 +280,8 @@ def test_dry_run_gives_the_same_report():
 def test_dry_run_and_best_effort_exit_codes():
     huge = torch.tensor([1e300], dtype=torch.float64)
     source = save({"w": huge}, "in.pt")
-    assert run("convert", source, "--dry-run").returncode == 1
+    result = run("convert", source, "--dry-run")
+    assert (result.returncode, "overflow" in result.stdout) == (1, True)
     assert files_in(".") == ["in.pt"]
     assert run("convert", source, "--best-effort").returncode == 0
     assert_bits(load("in.mps.pt")["w"], huge.float())

@@ -15,6 +15,7 @@ from .structure import (
     Role,
     attributes,
     class_of,
+    compiled_module,
     entries,
     is_module,
     is_script_object,
@@ -65,7 +66,7 @@ def _tensor_sites(node: Node, budget: limits.Budget) -> Iterator[tuple[Site, Any
 
 
 def _is_whole_module(node: Node) -> bool:
-    return is_script_object(node) or is_module(node)
+    return is_script_object(node) or is_module(node) or compiled_module(node) is not None
 
 
 def _candidates(node: Node, budget: limits.Budget) -> list[tuple[str, Node]]:
@@ -137,6 +138,8 @@ def _key(quoted: str) -> str:
 
 def _members(node: Node, script: ScriptFields) -> tuple[dict[str, Node], dict[str, Node], bool]:
     """A module's saved tensors, its submodules, and whether those tell the whole story."""
+    if (inner := compiled_module(node)) is not None:
+        return {}, {"_orig_mod": inner}, True
     state = values_of(attributes(node))
     if is_script_object(node):
         saved = {name: state.get(name) for name in script(class_of(node))}

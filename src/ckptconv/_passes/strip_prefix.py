@@ -9,6 +9,7 @@ from .._checkpoint.structure import (
     Role,
     attributes,
     class_of,
+    compiled_module,
     entries,
     roots,
     tensor_in,
@@ -60,11 +61,12 @@ def module_versions(mapping: Node) -> Dict | None:
 
 def unwrapped(node: Node) -> Node:
     for _ in range(8):
-        name = _WRAPPERS.get(class_of(node))
-        inner = values_of(entries(values_of(attributes(node)).get("_modules"))) if name else {}
-        if name is None or inner.get(name) is None:
+        if (name := _WRAPPERS.get(class_of(node))) is None:
             break
-        node = inner[name]
+        children = values_of(entries(values_of(attributes(node)).get("_modules")))
+        if (inner := compiled_module(node) or children.get(name)) is None:
+            break
+        node = inner
     return node
 
 
