@@ -242,7 +242,9 @@ def test_links_to_other_places_are_not_copied():
     links = {"a": "../private/key", "b": "../private", "c": "../private/blobs/key", "d": "gone"}
     for name, target in links.items():
         os.symlink(target, f"model/{name}")
-    assert ckptconv.convert("model", "out").omitted == list(links)
+    report = ckptconv.convert("model", "out")
+    assert report.omitted == [f.path for f in report.findings if f.code == "link-left-out"]
+    assert report.omitted == list(links)
     assert files_in("out") == expected
 
 

@@ -123,7 +123,7 @@ def _read_shard(path: Path, context: Context) -> Checkpoint:
     return shard
 
 
-def _is_other_copy(name: str) -> bool:
+def is_other_copy(name: str) -> bool:
     """`from_pretrained` might open these unconverted weights in place of ours."""
     stem = name.partition(".")[0].partition("-")[0]
     return stem in _WEIGHT_PREFIXES and bool({"bin", "safetensors"} & set(name.split(".")))
@@ -153,7 +153,7 @@ def _other_files(index: Path, taken: set[str], files: Files) -> tuple[dict[str, 
             # model could copy a private file into an output that is then shared.
             real = Path(os.path.realpath(path))
             ours = inside in real.parents or _is_hub_blob(real, inside)
-            if ours and path.is_file() and not _is_other_copy(relative):
+            if ours and path.is_file() and not is_other_copy(relative):
                 found[relative] = files.open(path)
             else:
                 left_out.append(relative)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 
 from .._checkpoint.index import build_index
 from .._errors import bad_option
 from .._formats.shard_writer import retype_config
+from .._formats.sharded import is_other_copy
 from . import findings
 from .buffers import unregistered_tensors
 from .cast import cast, choose_spared
@@ -99,6 +101,14 @@ def update_config(plan: Plan) -> None:
     if shards is None:
         return
     plan.omitted += shards.left_out
+    for name in itertools.filterfalse(is_other_copy, shards.left_out):
+        plan.find(
+            "link-left-out",
+            "warning",
+            name,
+            "This is a link out of the model's folder, or not a plain file, so it is not copied.",
+            "If the model needs it, put the file itself in the source folder and convert again.",
+        )
     casts = {old.name: new.name for old, new in plan.target.casts.items()}
     if plan.options.dtype:
         names = ("float64", "float32", "float16", "bfloat16")
