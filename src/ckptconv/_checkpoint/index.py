@@ -58,6 +58,8 @@ def build_index(roots: dict[str, Node], budget: limits.Budget) -> Index:
             if site.role is Role.KEY:
                 index.keys.append(node)
             if kind is Call:
+                if not node.steps and not node.args and node.name == "collections.OrderedDict":
+                    continue  # every module has a dozen of these
                 index.calls.append(site)
             elif isinstance(node, Global):
                 index.names.append(site)

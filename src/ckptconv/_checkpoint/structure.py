@@ -58,8 +58,10 @@ def fields(items: Dict | None) -> dict[str, int]:
     """For each string key, where its value is."""
     if items is None:
         return {}
-    keys = ((text_of(items[at]), at + 1) for at in range(0, len(items), 2))
-    return {key: at for key, at in keys if key is not None}
+    keys = [key if type(key) is str else text_of(key) for key in items[::2]]
+    found: dict[Node, int] = dict(zip(keys, range(1, len(items), 2), strict=True))
+    found.pop(None, None)
+    return found
 
 
 def values_of(items: Dict | None) -> dict[str, Node]:
@@ -70,7 +72,7 @@ def entries(node: Node) -> Dict | None:
     """The items of a dict, or of an object that is filled like one."""
     if type(node) is Dict:
         return node
-    if type(node) is Call:
+    if type(node) is Call and node.steps:
         return next((step for step in node.steps if type(step) is Dict), None)
     return None
 

@@ -47,12 +47,14 @@ def labels(items: Dict) -> list[str]:
     """The keys as they appear in paths: quoted where two paths would read alike."""
     keys = items[::2]
     names = [key if type(key) is str else key_text(key, at) for at, key in enumerate(keys)]
+    others = {name for name, key in zip(names, keys, strict=True) if type(key) is not str}
+    if not others and all(names) and not any("." in name for name in names):
+        return names
     branches = {
         name
         for name, value in zip(names, items[1::2], strict=True)
         if isinstance(value, list) or (type(value) is Call and tensor_in(value) is None)
     }
-    others = {name for name, key in zip(names, keys, strict=True) if type(key) is not str}
     if not branches and not others and all(names):
         return names
     lengths = sorted({len(name) for name in branches})[:64]

@@ -15,8 +15,8 @@ from .._checkpoint.structure import (
     tensor_in,
     values_of,
 )
-from .._checkpoint.tensors import AnyTensor
-from .._checkpoint.walk import Site, join
+from .._checkpoint.tensors import AnyTensor, Tensor
+from .._checkpoint.walk import Site, is_container, join
 from .._pickles.nodes import Call, Dict, Global, Node, Tuple
 from .devices import is_rng_state
 from .plan import Plan
@@ -50,10 +50,12 @@ def unregistered_tensors(plan: Plan) -> None:
     for site, state in modules:
         movable = []
         for name, value in values_of(state).items():
+            if name in TABLES or (not is_container(value) and type(value) is not Tensor):
+                continue
             path = join(site.path, name)
             if not is_left_behind(value, path):
                 items = value if isinstance(value, list) else entries(value) or []
-                if name not in TABLES and any(is_left_behind(i, path) for i in items[:1000]):
+                if any(is_left_behind(i, path) for i in items[:1000]):
                     _note(plan, path, "holds tensors in a list or dict", _IN_CODE)
             elif _is_hidden_by_class(class_of(site.node), name):
                 _note(plan, path, "is a tensor that its class keeps from being a buffer", _IN_CODE)

@@ -141,7 +141,7 @@ class _Emitter:
                 elif (known := memo.get(id(node))) is not None:
                     out.append(known if type(known) is bytes else self._share(node))
                 elif isinstance(node, Built):
-                    code = None if node.steps else self.speller.shortcut(node, self._fetch)
+                    code = None if node.steps else self._shortcut(node)
                     if code is None:
                         stack.append(self._built(node))
                         break
@@ -168,6 +168,12 @@ class _Emitter:
         if type(self.memo.get(id(node))) is not bytes:
             self.memo[id(node)] = len(self.out) - 1
             self.alive.append(node)
+
+    def _shortcut(self, node: Built) -> bytes | None:
+        if type(node) is not Call:
+            return self.speller.shortcut(node, self._fetch)
+        func = None if node.args or node.how != op.REDUCE else self._fetch(node.func)
+        return func and func + op.EMPTY_TUPLE + op.REDUCE
 
     def _fetch(self, node: Node) -> bytes | None:
         known = self.memo.get(id(node))

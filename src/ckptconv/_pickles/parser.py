@@ -174,6 +174,7 @@ class _Parser:
                 elif code == 113:  # BINPUT
                     memo[data[pos]] = stack[-1]
                     pos += 1
+                    extra += 1
                 elif code == 148:  # MEMOIZE
                     memo[len(memo)] = stack[-1]
                     self.pickle.basic = False
@@ -187,6 +188,7 @@ class _Parser:
                     extra += 1
                 elif code == 78:  # NONE
                     stack.append(None)
+                    extra += 1
                 elif code == 125:  # EMPTY_DICT
                     stack.append(Dict())
                     made += 1
@@ -300,6 +302,7 @@ class _Parser:
         if code not in (*_BY_LINE, op.GET, op.PUT, op.PERSID):
             raise ValueError
         line, pos = self._line(pos)
+        self.dialect.budget.spend(steps=8)
         if code == op.GET:
             self.stack.append(self.memo[_memo_index(line)])
         elif code == op.PUT:
