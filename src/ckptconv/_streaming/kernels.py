@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-
 from .._dtypes import BFLOAT16, FLOAT16, DType
 from .parts import EXACT, Stats
 
