@@ -145,7 +145,7 @@ def test_the_report_file_is_the_report():
 
 def test_progress_reaches_its_total():
     calls = []
-    source = save({"w": torch.zeros(10**6, dtype=torch.float64)}, "in.pt")
+    source = save({"w": torch.zeros(2 * 10**6, dtype=torch.float64)}, "in.pt")
     report = ckptconv.convert(source, progress=lambda *both: calls.append(both))
     assert len(calls) > 4 and calls == sorted(calls)
     assert calls[-1] == (Path(report.output).stat().st_size,) * 2

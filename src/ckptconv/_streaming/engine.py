@@ -31,10 +31,12 @@ class _Worker:
 
     def __init__(self, clamp: bool) -> None:
         self._clamp = clamp
+        self._buffer = memoryview(b"")
 
-    @cached_property
-    def buffer(self) -> memoryview:
-        return memoryview(bytearray(CHUNK))
+    def buffer(self, size: int) -> memoryview:
+        if len(self._buffer) < size:
+            self._buffer = memoryview(bytearray(size))
+        return self._buffer[:size]
 
     @cached_property
     def caster(self) -> Caster:
@@ -159,9 +161,11 @@ class _Run:
                 yield partial(self._tile, stream, box, offset)
             return
         self._chunk_crcs[stream] = []
-        step = CHUNK
-        if stream.source is not stream.target:
-            step = CHUNK * min(stream.source.size, 4) // 4
+        # Threads wait for the interpreter between calls, which favours long chunks. The 16-bit
+        # kernels make many passes over several buffers, which favours ones that stay in cache.
+        step = 3 * CHUNK
+        if stream.source is not stream.target and min(stream.source.unit, stream.target.unit) < 4:
+            step = CHUNK * stream.source.unit // 4
         for start in range(0, stream.blob.size, step):
             yield partial(self._chunk, stream, start, min(step, stream.blob.size - start), offset)
 
@@ -180,7 +184,7 @@ class _Run:
         return out
 
     def _chunk(self, stream: Stream, start: int, size: int, offset: int, worker: _Worker) -> None:
-        blob, data, crc = stream.blob, worker.buffer[:size], None
+        blob, data, crc = stream.blob, worker.buffer(size), None
         blob.source.read_into(blob.offset + start, data)
         if blob.checksum is not None:
             crc = crc32(data)
