@@ -42,6 +42,7 @@ SCALE = {
 class Cost(NamedTuple):
     seconds: float
     mebibytes: float
+    fastest: float
 
 
 def measure(command: list[object], out: Path) -> Cost:
@@ -54,7 +55,9 @@ def measure(command: list[object], out: Path) -> Cost:
     if process.returncode or not any(out.iterdir()):
         sys.exit(f"failed: {process.args}")
     shutil.rmtree(out)
-    return Cost(seconds, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10))
+    return Cost(
+        seconds, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10), seconds
+    )
 
 
 def side_by_side(commands: dict[str, list[object]], out: Path, runs: int) -> dict[str, Cost]:
@@ -64,6 +67,7 @@ def side_by_side(commands: dict[str, list[object]], out: Path, runs: int) -> dic
         key: Cost(
             statistics.median(costs[key].seconds for costs in rounds),
             max(costs[key].mebibytes for costs in rounds),
+            min(costs[key].seconds for costs in rounds),
         )
         for key in commands
     }
@@ -88,7 +92,16 @@ def row(*cells: str) -> None:
 
 
 def speed(names: list[str], work: Path, runs: int) -> None:
-    row("Input", "Output", "ckptconv", "Script", "Times faster", "`cp`", "Against `cp`", "Memory")
+    row(
+        "Input",
+        "Output",
+        "ckptconv",
+        "Script",
+        "Times faster",
+        "`cp` (fastest)",
+        "Against `cp`",
+        "Memory",
+    )
     row(*["---"] * 8)
     for name in names:
         with built(name, work) as source:
@@ -105,13 +118,17 @@ def speed(names: list[str], work: Path, runs: int) -> None:
                     # A folder's files are copies of one, so the script is timed on that one.
                     script_seconds = costs[f"script {kind}"].seconds * len(files)
                     seconds, copy = costs[kind].seconds, costs["cp"].seconds
+                    against_cp = (
+                        f"{copy:.2f} s ({costs['cp'].fastest:.2f})",
+                        f"{seconds / copy:.2f}",
+                    )
                     row(
                         title,
                         kind,
                         f"{seconds:.2f} s",
                         f"{script_seconds:.2f} s",
                         f"{script_seconds / seconds:.1f}",
-                        *((f"{copy:.2f} s", f"{seconds / copy:.2f}") if copy > 0.2 else ("", "")),
+                        *(against_cp if source.stat().st_size > 1e9 else ("", "")),
                         f"{costs[kind].mebibytes:.0f} MiB",
                     )
 

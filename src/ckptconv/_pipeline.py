@@ -18,7 +18,7 @@ from ._formats.torch_writer import Planned
 from ._options import Options
 from ._passes.cast import judge
 from ._passes.run import run_passes, update_config
-from ._prepare import Output, loads_weights_only, make_report, opened, plan_output
+from ._prepare import Output, collector_paused, loads_weights_only, make_report, opened, plan_output
 from ._report import Report
 from ._streaming.atomic import Staged, check_writable, turn_in, write_errors
 from ._streaming.engine import write_parts
@@ -37,6 +37,7 @@ class Job:
     update: bool = False
 
 
+@collector_paused()
 def check(source: Path, options: Options) -> Report:
     with opened(source, options) as (plan, files):
         checkpoint = plan.checkpoint
@@ -47,6 +48,7 @@ def check(source: Path, options: Options) -> Report:
         return make_report(plan, source, None, imports=imports, weights_only=weights_only)
 
 
+@collector_paused()
 def convert(job: Job, progress: Progress | None = None, sources: Sources | None = None) -> Report:
     """`sources` are those of the whole batch."""
     source, destination, options = job.source, job.destination, job.options

@@ -31,23 +31,31 @@ _SEVERITIES = {"blocker": 0, "warning": 1, "note": 2}
 
 
 @contextmanager
-def opened(source: Path, options: Options) -> Iterator[tuple[Plan, Files]]:
-    # A large graph is millions of new objects and no garbage; collecting would double the time.
+def collector_paused() -> Iterator[None]:
+    """A large graph is millions of new objects and no garbage: collecting would double the time.
+
+    As a decorator it outlasts the function's locals, so the graph is gone before any collection.
+    """
     collecting = gc.isenabled()
     gc.disable()
     try:
-        with reading() as files:
-            checkpoint, context = detect.open_path(source, files)
-            index = open_embedded(checkpoint, context)
-            for tensor, paths in index.tensors.items():
-                if type(tensor) is Tensor:
-                    tensor.path, checksum = paths[0], tensor.storage.blob.checksum
-                    if checksum is not None and checksum.size == tensor.storage.size:
-                        checksum.tensor = checksum.tensor or paths[0]
-            yield Plan(checkpoint, options, context.budget, index), files
+        yield
     finally:
         if collecting:
             gc.enable()
+
+
+@contextmanager
+def opened(source: Path, options: Options) -> Iterator[tuple[Plan, Files]]:
+    with collector_paused(), reading() as files:
+        checkpoint, context = detect.open_path(source, files)
+        index = open_embedded(checkpoint, context)
+        for tensor, paths in index.tensors.items():
+            if type(tensor) is Tensor:
+                tensor.path, checksum = paths[0], tensor.storage.blob.checksum
+                if checksum is not None and checksum.size == tensor.storage.size:
+                    checksum.tensor = checksum.tensor or paths[0]
+        yield Plan(checkpoint, options, context.budget, index), files
 
 
 @dataclass

@@ -136,7 +136,7 @@ def report_file(report: Report, provenance: dict[str, Any]) -> bytes:
     lines = []
     value: Any
     for key, value in (report.to_dict() | {"provenance": provenance}).items():
-        text = json.dumps(value, allow_nan=False)
+        text = json.dumps(value, allow_nan=False, check_circular=False)
         if key in ("changes", "findings") and value:
             text = "[\n    " + _one_a_line(text[1:-1], next(iter(value[0]))) + "\n  ]"
         lines.append(f'  "{key}": {text}')

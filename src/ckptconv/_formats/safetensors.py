@@ -138,7 +138,9 @@ def plan(tensors: dict[str, Tensor], metadata: dict[str, str]) -> list[Part]:
         parts.append(stream)
         at += stream.size
     try:
-        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        text = json.dumps(
+            header, ensure_ascii=False, check_circular=False, separators=(",", ":")
+        ).encode()
     except UnicodeError:
         raise ReadError(
             "unsupported", "A tensor's name is not valid Unicode. Write a .pt file instead."
