@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from support import MPS_CASTS, assert_bits, codes, files_in, load, save
 
 import ckptconv
+from ckptconv._streaming.files import DiskFile
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, *list(MPS_CASTS)[2:]]
 TARGETS = FLOATS[1:4]
@@ -97,8 +98,23 @@ def test_statistics_cover_only_what_each_tensor_spans():
     assert errors == {"exact": 0, "rounded": pytest.approx(1.49e-9, rel=1e-3)}
 
 
+@pytest.mark.parametrize("shape", [(37, 330, 301), (2, 1024, 2048)])
 @pytest.mark.parametrize("order", [(2, 0, 1), (1, 2, 0), (2, 1, 0)])
-def test_a_large_permuted_tensor_reaches_safetensors(order):
-    tensor = torch.randn(37, 130, 301, dtype=torch.float64).permute(order)[1:, ::2]
-    report = ckptconv.convert(save({"t": tensor}, "in.pt"), format="safetensors")
-    assert_bits(load_file(report.output)["t"], tensor.float())
+def test_a_large_permuted_tensor_reaches_safetensors(order, shape):
+    whole = torch.randn(shape, dtype=torch.float64).permute(order)
+    source = {"whole": whole, "part": whole[1:, ::2]}
+    report = ckptconv.convert(save(source, "in.pt"), format="safetensors")
+    for name, tensor in source.items():
+        assert_bits(load_file(report.output)[name], tensor.float())
+
+
+def test_columns_are_not_read_a_value_at_a_time(monkeypatch):
+    table = torch.randn(200_000, 16, dtype=torch.float64)
+    source = {"one": table[:, 5], "two": table[:, :2]}
+    reads, read_into = [], DiskFile.read_into
+    monkeypatch.setattr(DiskFile, "read_into", lambda *args: reads.append(read_into(*args)))
+    report = ckptconv.convert(save(source, "in.pt"), format="safetensors")
+    assert ckptconv.diff("in.pt", report.output, rtol=1e-7).equal
+    assert 0 < len(reads) < 100
+    for name, tensor in source.items():
+        assert_bits(load_file(report.output)[name], tensor.float())

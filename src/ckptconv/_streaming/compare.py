@@ -7,7 +7,7 @@ import numpy as np
 from .._dtypes import PACKED
 from .kernels import Array, decode
 from .parts import View
-from .tiles import Box, boxes, read_box
+from .tiles import Box, boxes, footprint, read_box
 
 
 def _values(view: View, box: Box) -> Array:
@@ -38,8 +38,9 @@ def compare(a: View, b: View, atol: float, rtol: float) -> tuple[int | None, flo
         if a.shape != b.shape:
             return None, 0.0, 0.0
     mismatched, absolute, relative = 0, 0.0, 0.0
+    itemsize = max(footprint(a), footprint(b), 64)  # each element makes several wide temporaries
     with np.errstate(all="ignore"):
-        for box in boxes(a.shape, 16, a.stride, b.stride):
+        for box in boxes(a.shape, itemsize, a.stride, b.stride):
             left, right = _values(a, box), _values(b, box)
             differs = _unequal(left.real, right.real)
             if "c" in (left.dtype.kind, right.dtype.kind):

@@ -153,10 +153,10 @@ class _Run:
         if stream.blob.checksum is not None:
             self._checksums[stream.blob.checksum] = None
         if isinstance(stream, Gather):
-            from .tiles import boxes
+            from .tiles import boxes, footprint
 
             view = stream.view
-            itemsize = max(view.dtype.size, 4)  # kernels work in float32 at least
+            itemsize = max(footprint(view), 8)  # the kernels need about that much scratch space
             for box in boxes(view.shape, itemsize, row_major(view.shape), view.stride):
                 yield partial(self._tile, stream, box, offset)
             return

@@ -14,7 +14,7 @@ from .parts import View, row_major
 
 Box: TypeAlias = tuple[tuple[int, int], ...]  # the start and the length in each dimension
 
-_TILE_BYTES = 2 << 20
+_TILE_BYTES = 8 << 20  # each of a tile's rows is a system call, so larger tiles are faster
 _GAP_BYTES = 4096  # reading through a gap this small is cheaper than seeking past it
 
 
@@ -34,6 +34,15 @@ def boxes(shape: Sequence[int], itemsize: int, *strides: Sequence[int]) -> Itera
         yield tuple(
             (at, min(n, size - at)) for at, n, size in zip(corner, tile, shape, strict=True)
         )
+
+
+def footprint(view: View) -> int:
+    """The bytes that are read for each element, counting the gaps that are read through."""
+    span = count = 1
+    for step, length in sorted(zip(view.stride, view.shape, strict=True)):
+        if length > 1 and (step - span) * view.dtype.size <= _GAP_BYTES:
+            span, count = span + (length - 1) * step, count * length
+    return view.dtype.size * -(-span // count)
 
 
 def _offsets(box: Box, stride: Sequence[int], axes: Sequence[int]) -> list[int]:
@@ -60,10 +69,13 @@ def read_box(view: View, box: Box) -> Array:
         step = view.stride[outer[0]]
         wider = span + (lengths[outer[0]] - 1) * step
         total = wider * size * math.prod(lengths[axis] for axis in outer[1:])
-        if step and ((step - span) * size > _GAP_BYTES or total > 4 * _TILE_BYTES):
+        if step and ((step - span) * size > _GAP_BYTES or total > 2 * _TILE_BYTES):
             break
         steps[outer.pop(0)], span = step, wider
     run = span * size
+    if outer and run % 512 == 0:
+        span += 64 // size  # runs a power of two apart would evict each other from the cache
+    pitch = span * size
     for axis in outer:
         steps[axis], span = span, span * lengths[axis]
 
@@ -71,7 +83,7 @@ def read_box(view: View, box: Box) -> Array:
     memory, blob = buffer.data, view.blob
     for number, offset in enumerate(_offsets(box, view.stride, outer[::-1])):
         start = blob.offset + (view.offset + offset) * size
-        blob.source.read_into(start, memory[number * run : (number + 1) * run])
+        blob.source.read_into(start, memory[number * pitch : number * pitch + run])
     element = "<c16" if size == 16 else f"<u{size}"
     strided: Array = np.ndarray(lengths, element, buffer, 0, [step * size for step in steps])
     data = np.ascontiguousarray(strided).reshape(-1).view("u1")
