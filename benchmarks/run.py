@@ -60,9 +60,20 @@ def measure(command: list[object], out: Path) -> Cost:
     )
 
 
-def side_by_side(commands: dict[str, list[object]], out: Path, runs: int) -> dict[str, Cost]:
-    """The median time and the highest peak, with the commands taking turns."""
-    rounds = [{key: measure(line, out) for key, line in commands.items()} for _ in range(runs)]
+def side_by_side(
+    commands: dict[str, list[object]], out: Path, runs: int, warm_bytes: int = 0
+) -> dict[str, Cost]:
+    """The median time and the highest peak, with the commands taking turns.
+
+    `warm_bytes` of memory are used and freed before each. A virtual machine gives idle memory back
+    to its host, and whichever command next filled the page cache would pay seconds to get it again.
+    """
+
+    def timed(command: list[object]) -> Cost:
+        subprocess.run([sys.executable, "-c", f"b'x' * {warm_bytes}"], check=True)
+        return measure(command, out)
+
+    rounds = [{key: timed(line) for key, line in commands.items()} for _ in range(runs)]
     return {
         key: Cost(
             statistics.median(costs[key].seconds for costs in rounds),
@@ -107,13 +118,14 @@ def speed(names: list[str], work: Path, runs: int) -> None:
         with built(name, work) as source:
             out = source.with_name("out")
             files = sorted(source.iterdir()) if source.is_dir() else [source]
+            large = source.stat().st_size > 1e9
             for title, dtype in SPEED[name]:
                 commands: dict[str, list[object]] = {"cp": ["cp", "-R", source, out]}
                 for kind in FORMATS:
                     commands[kind] = ours(source, out, kind, dtype)
                     script = [sys.executable, HERE / "rival.py", files[0], out / f"out.{kind}"]
                     commands[f"script {kind}"] = script + ([dtype] if dtype else [])
-                costs = side_by_side(commands, out, runs)
+                costs = side_by_side(commands, out, runs, warm_bytes=3 << 30 if large else 0)
                 for kind in FORMATS:
                     # A folder's files are copies of one, so the script is timed on that one.
                     script_seconds = costs[f"script {kind}"].seconds * len(files)
@@ -128,7 +140,7 @@ def speed(names: list[str], work: Path, runs: int) -> None:
                         f"{seconds:.2f} s",
                         f"{script_seconds:.2f} s",
                         f"{script_seconds / seconds:.1f}",
-                        *(against_cp if source.stat().st_size > 1e9 else ("", "")),
+                        *(against_cp if large else ("", "")),
                         f"{costs[kind].mebibytes:.0f} MiB",
                     )
 

@@ -157,7 +157,7 @@ def _under(prefix: str, members: dict[str, Blob]) -> dict[str, Blob]:
 def _torch_folders(members: dict[str, Blob]) -> list[str]:
     """A data.pkl with none of torch's records beside it is an ordinary pickle of that name."""
     folders = {name.rpartition("/")[0] for name in members}
-    tops = (n.removesuffix("data.pkl") for n in members if posixpath.basename(n) == "data.pkl")
+    tops = (n.removesuffix("data.pkl") for n in members if f"/{n}".endswith("/data.pkl"))
     return [
         top
         for top in tops
@@ -180,7 +180,7 @@ def _open_members(everything: dict[str, Blob], container: str, context: Context)
     foreign.refuse_members(inner)
     if any(not other.startswith(top) for other in tops):
         raise _not_one("several unzipped checkpoints")
-    if any(".." in name.replace("\\", "/").split("/") for name in inner):
+    if any(".." in name.replace("\\", "/").split("/") for name in inner if ".." in name):
         raise damaged("a member's name leads out of the archive")
     checkpoint = torch_zip.read(inner, context)
     if container != "zip":
