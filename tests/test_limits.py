@@ -117,6 +117,17 @@ def repeated(instructions):
     write_zip(SOURCE, held | {"data.pkl": start + b"(" + instructions * 5_000_000 + b"l."})
 
 
+def long_embedded():
+    inner = save({"w": torch.zeros(33 * MIB, dtype=torch.float64)}, SOURCE).read_bytes()
+    save({"inner": inner}, SOURCE, pickle_protocol=4)
+
+
+def tuple_in_its_own_lists(count=2000):
+    slots = [struct.pack("<I", n + 1) for n in range(count)]
+    lists = b"".join(b"]r" + slot for slot in slots)
+    pickled(b"(" + lists + b"tq\0" + b"".join(b"j" + slot + b"h\0a0" for slot in slots))
+
+
 def tied_names():
     save(dict.fromkeys(map(str, range(5000)), torch.zeros(MIB)), SOURCE)
 
@@ -131,6 +142,8 @@ PAST = {  # how to make it, what the message names, and any flags
     "floats": (lambda: pickled(b"G12345678" * STEPS), "safety limit"),
     "dicts": (lambda: pickled(b"}" * OBJECTS), "objects"),
     "sets": (lambda: pickled(b"\x8f" * OBJECTS), "instructions"),
+    "archives as bytes": (long_embedded, "128 MiB"),
+    "self-containing tuple": (tuple_in_its_own_lists, "contain themselves"),
     "marks": (lambda: pickled(b"(" * OBJECTS), "objects"),
     "memo": (lambda: pickled(b"N" + b"\x94" * OBJECTS), "objects"),
     "names": (lambda: pickled(b"ca\nb\n" * OBJECTS), "safety limit"),

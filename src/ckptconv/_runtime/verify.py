@@ -16,7 +16,7 @@ from .._dtypes import PACKED, DType
 from .._errors import CheckpointError, WriteError
 from .._formats.torch_writer import Planned
 from .._options import Options
-from .._streaming.tiles import boxes, read_box
+from .._streaming.tiles import boxes, footprint, read_box
 from .inert import LazyTensor, TensorLister
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -42,7 +42,12 @@ def verify(path: Path, kind: str, planned: Planned, options: Options, ready: boo
         except CheckpointError:
             raise
         except Exception as error:  # torch raises many types, and each is the verdict
-            raise _failure(f"torch {torch.__version__} cannot read it ({error})") from error
+            raise WriteError(
+                "verify-failed",
+                f"Verification failed: torch {torch.__version__} cannot read it ({error}). The "
+                "output was not kept. Update torch and try again. If no torch loads the source "
+                "either, the fault is in the source; otherwise please report it.",
+            ) from error
 
 
 def _pairs(
@@ -114,7 +119,7 @@ def _compare(source: Tensor, actual: torch.Tensor, clamp: bool, on_mps: bool) ->
         raise _failure(f"{what} is {actual.dtype} {list(actual.shape)}")
     steps = zip(source.shape, source.stride, actual.stride(), strict=True)
     distinct = [size if ours or theirs else min(size, 1) for size, ours, theirs in steps]
-    for box in boxes(distinct, source.dtype.size, source.stride):
+    for box in boxes(distinct, max(footprint(source.view), 16), source.stride):
         raw = torch.frombuffer(read_box(source.view, box), dtype=torch.uint8)
         expected = _cast(raw.view(_torch_dtype(source.dtype)), source, clamp)
         found = _numbers(actual[tuple(slice(at, at + n) for at, n in box)])
