@@ -129,8 +129,11 @@ class Machine:
             self._fill([stack.pop()])
         elif code == op.SETITEM:
             self._fill(Dict([stack.pop(-2), stack.pop()]))
-        elif code in (op.EMPTY_LIST, op.EMPTY_SET):
-            stack.append([] if code == op.EMPTY_LIST else Set())
+        elif code == op.EMPTY_LIST:
+            stack.append([])
+        elif code == op.EMPTY_SET:
+            stack.append(Set())
+            self.dialect.budget.spend(steps=5)
         elif code in (op.GLOBAL, op.INST):
             module, pos = self._line(pos)
             name, pos = self._line(pos)
@@ -210,7 +213,7 @@ class Machine:
         if type(module) is not str or type(name) is not str or len(module + name) > INLINE:
             raise ValueError
         node = Global(module, name, self.pickle.protocol)
-        self.dialect.budget.spend(steps=4, objects=2, text=len(node.full))
+        self.dialect.budget.spend(steps=8, objects=2, text=len(node.full))
         self.pickle.names.add(node.full)
         return node
 
