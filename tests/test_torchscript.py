@@ -110,6 +110,51 @@ def test_dtype_option_reaches_the_code(dtype):
     assert_bits(torch.jit.load("out.pt")(torch.ones(2)), torch.full((2,), 2.0, dtype=dtype))
 
 
+def test_narrowing_a_deliberate_float32_step_is_a_warning():
+    module = scripted("h = x.float()\nreturn (h * torch.rsqrt(h.pow(2).mean())).to(x.dtype)")
+    [finding] = ckptconv.convert("in.pt", "out.pt", dtype="float16").findings
+    x = torch.full((2,), 300.0).half()
+    assert (module(x).tolist(), torch.jit.load("out.pt")(x).tolist()) == ([1, 1], [0, 0])
+    assert (finding.code, finding.severity) == ("script-precision", "warning")
+    assert "torch.to(x, 6" in line_at("in.pt", finding.path)
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).masked_fill(x > 0, torch.finfo(x.dtype).min)
+
+
+def test_a_traced_float64_extreme_is_a_blocker():
+    torch.jit.trace(Masked(2, 2).double(), torch.ones(2).double()).save("in.pt")
+    report = ckptconv.convert("in.pt", "out.pt", best_effort=True)
+    with pytest.raises(RuntimeError, match="without overflow"):
+        torch.jit.load("out.pt")(torch.ones(2))
+    [finding] = report.findings
+    assert (finding.code, finding.severity) == ("script-range", "blocker")
+    assert "e+308" in line_at("in.pt", finding.path)
+    assert ckptconv.check("in.pt", target="cpu").ready
+
+
+@pytest.mark.parametrize(
+    ("expression", "dtype", "severities"),
+    [
+        ("x.double().clamp(min=1e-300)", None, ["warning"]),
+        ("x.double() * self.limits[0]", None, ["warning", "blocker"]),
+        ("x.clamp(max=1e300)", None, ["warning"]),
+        ("x.double().clamp(1e-30, 3e38), '1e300', x * 0.0, float('inf')", None, []),
+        ("x.double().clamp(min=-1e9)", "float16", ["blocker"]),
+        ("x.double().clamp(min=-1e9)", "bfloat16", []),
+        ("x.double().clamp(1e-12, 65504.0)", "float16", ["warning"]),
+    ],
+)
+def test_floats_out_of_the_new_range(expression, dtype, severities):
+    held = {"limits": [1e300, 1.0, 1e-300]} if "self" in expression else {}
+    scripted(f"return {expression}", **held)
+    report = ckptconv.convert("in.pt", "out.pt", dtype=dtype, best_effort=True)
+    found = [f.severity for f in report.findings if f.code == "script-range"]
+    assert sorted(found) == sorted(severities)
+
+
 @pytest.mark.parametrize(
     "expression",
     [

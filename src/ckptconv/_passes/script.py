@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Iterator
+from typing import TypeAlias
 
 from .. import _dtypes as dtypes
 from .._checkpoint.model import Checkpoint
@@ -13,9 +15,13 @@ from .._pickles.nodes import Call, Dict, Node
 from .._streaming.blobs import Blob
 from .._torchscript.classes import code_members
 from .plan import Plan
+from .script_numbers import check_range, floats_in
 
 _MOBILE = "bytecode"
 _TRACED_INPUTS = "traced_inputs"
+
+# A number or string in an attribute: its key as in Literals.attributes, its path and its value.
+_Held: TypeAlias = tuple[tuple[str, type, bool], str, int | float | str]
 
 
 def _casts(plan: Plan) -> dict[int, tuple[DType, DType]]:
@@ -26,18 +32,32 @@ def _casts(plan: Plan) -> dict[int, tuple[DType, DType]]:
 
 
 def rewrite_script(plan: Plan, checkpoint: Checkpoint, path: str) -> None:
+    _leave_out_bytecode(plan, checkpoint, path)
+    _leave_out_traced_inputs(plan, checkpoint)
+    prefix, code = f"{path}:" if path else "", dict(code_members(checkpoint))
+    held = list(_suspect_attributes(plan, checkpoint, path))
+    retyped = _rewrite_literals(plan, checkpoint, prefix, code, held)
+    numbers = [(at, value) for _, at, value in held if isinstance(value, float)]
+    for member, text in code.items():
+        numbers += floats_in(plan, prefix + member, text)
+    check_range(plan, numbers, narrowed=retyped or bool(plan.casts))
+
+
+def _rewrite_literals(
+    plan: Plan, checkpoint: Checkpoint, prefix: str, code: dict[str, str], held: list[_Held]
+) -> bool:
+    """Returns whether a dtype changed."""
     from .._torchscript.literals import Literal, Scanner, is_accelerator_name
 
     def where(literal: Literal) -> str:
-        return f"{path}{':' if path else ''}{literal.member}:{literal.line}"
+        return f"{prefix}{literal.member}:{literal.line}"
 
-    _leave_out_bytecode(plan, checkpoint, path)
-    _leave_out_traced_inputs(plan, checkpoint)
-    casts, code = _casts(plan), dict(code_members(checkpoint))
+    casts = _casts(plan)
     scanner = Scanner({number: new.script for number, (_, new) in casts.items()})
-    held = list(_suspect_attributes(plan, checkpoint, path, casts))
-    if not held and not any(map(scanner.may_matter, code.values())):
-        return
+    if all(type(value) is float for _, _, value in held) and not any(
+        map(scanner.may_matter, code.values())
+    ):
+        return False
     for member, text in code.items():
         plan.budget.spend(steps=20 * text.count("\n") + len(text) // 4)
         scanner.scan(member, text)
@@ -48,6 +68,16 @@ def rewrite_script(plan: Plan, checkpoint: Checkpoint, path: str) -> None:
         old, new = casts[int(literal.value)]
         edits.append((literal, str(new.script)))
         plan.change("code", where(literal), old.name, new.name)
+        if new.size == 2 < old.size:
+            plan.find(
+                "script-precision",
+                "warning",
+                where(literal),
+                f"The code asked for {old.name} here, and now computes in {new.name}. If it "
+                "widened values on purpose, as norms and losses do, its results may now be wrong.",
+                "Compare its outputs with the source's. To leave the code alone, convert without "
+                "--dtype and cast the module after loading it.",
+            )
     for literal in found.devices:
         if literal.value not in ("meta", plan.device):
             edits.append((literal, f'"{plan.device}"'))
@@ -66,7 +96,7 @@ def rewrite_script(plan: Plan, checkpoint: Checkpoint, path: str) -> None:
     for member, edited in lines.items():
         checkpoint.members[member] = Blob.of(b"\n".join(edited))
 
-    doubts = [
+    doubts: list[tuple[str, int | float | str]] = [
         (where(literal), literal.value) for literal in sorted(found.uncertain, key=lambda u: u[:3])
     ]
     doubts += [(at, value) for key, at, value in held if key in found.attributes]
@@ -94,28 +124,35 @@ def rewrite_script(plan: Plan, checkpoint: Checkpoint, path: str) -> None:
                 'If that mixes devices, use ckptconv.load(path, "mps", weights_only=False), '
                 "which writes the device into the code.",
             )
+    return bool(found.dtypes)
 
 
-def _suspect_attributes(
-    plan: Plan, checkpoint: Checkpoint, path: str, numbers: Collection[int]
-) -> Iterator[tuple[tuple[str, type, bool], str, int | str]]:
-    """TorchScript saves a dtype attribute as a bare number too, and a device may be a string."""
+def _suspect_attributes(plan: Plan, checkpoint: Checkpoint, path: str) -> Iterator[_Held]:
+    """A dtype attribute is saved as a bare number too, and a device may be a string.
+
+    Of an attribute's floats, only the extremes can be out of range.
+    """
     from .._torchscript.literals import is_accelerator_name
 
+    casts = _casts(plan)
     for site in Walk({path: checkpoint.root}, plan.budget):
         if site.first and is_script_object(site.node):
             for name, held in values_of(attributes(site.node)).items():
-                for value in dict.fromkeys(_scalars(plan, held)):
-                    if is_accelerator_name(value) if isinstance(value, str) else value in numbers:
-                        yield (name, type(value), value is not held), join(site.path, name), value
+                at, values = join(site.path, name), list(_scalars(plan, held))
+                for value in dict.fromkeys(v for v in values if type(v) is not float):
+                    if is_accelerator_name(value) if isinstance(value, str) else value in casts:
+                        yield (name, type(value), value is not held), at, value
+                sizes = [abs(v) for v in values if type(v) is float and 0 < abs(v) < math.inf]
+                for size in (min(sizes), max(sizes)) if sizes else ():
+                    yield (name, float, False), at, size
 
 
-def _scalars(plan: Plan, root: Node) -> Iterator[int | str]:
-    """The integers and strings in a value, through lists, tuples and dicts."""
+def _scalars(plan: Plan, root: Node) -> Iterator[int | float | str]:
+    """The numbers and strings in a value, through lists, tuples and dicts."""
     stack, seen = [root], set()
     while stack:
         node = stack.pop()
-        if type(node) is int or type(node) is str:
+        if type(node) in (int, float, str):
             yield node
         elif type(node) is Call and node.name.startswith("torch.jit._pickle."):  # a typed container
             stack += [arg for arg in node.args[:1] if isinstance(arg, list)]

@@ -1,0 +1,53 @@
+"""Reports the floats in TorchScript code that a narrower dtype cannot hold.
+
+A trace keeps `torch.finfo(x.dtype).min` as float64's. Such a number may meet a tensor or only other
+numbers, so it is never rewritten.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from .plan import Plan
+
+# The printer gives a small float an exponent. Strings are matched only to pass over them.
+_EXTREME = re.compile(r'"[^"\n]*"?|(?<![\w.])(\d+(?:\.\d*)?e[+-]?\d+|\d{5,}\.\d*)')
+_RANGES = {  # the smallest and the largest magnitude
+    FLOAT32: (2.0**-149, (2 - 2**-23) * 2.0**127),
+    FLOAT16: (2.0**-24, 65504.0),
+    BFLOAT16: (2.0**-133, (2 - 2**-7) * 2.0**127),
+}
+
+
+def floats_in(plan: Plan, member: str, code: str) -> Iterator[tuple[str, float]]:
+    """Those that are very large or small, each with its member and line."""
+    line, counted = 1, 0
+    for match in _EXTREME.finditer(code):
+        plan.budget.spend(steps=50 if match[1] else 4)
+        if match[1]:
+            line, counted = line + code.count("\n", counted, match.start()), match.start()
+            yield f"{member}:{line}", float(match[1])
+
+
+def check_range(plan: Plan, numbers: Iterable[tuple[str, float]], narrowed: bool) -> None:
+    """Where nothing was `narrowed`, the model may have run with these numbers all along."""
+    dtype = plan.options.wanted_dtype or plan.target.casts.get(FLOAT64)
+    if dtype is None:
+        return
+    smallest, largest = _RANGES[dtype]
+    for where, value in dict.fromkeys(numbers):
+        too_large = largest < abs(value) < math.inf
+        if too_large or 0 < abs(value) <= smallest / 2:
+            effect = "fail or give inf" if too_large else "take it as zero"
+            plan.find(
+                "script-range",
+                "blocker" if too_large and narrowed else "warning",
+                where,
+                f"{abs(value):.3g} does not fit {dtype.name}. An operator may {effect}.",
+                f"Script or trace the model again in {dtype.name}, or take only its weights with "
+                "--state-dict. If the number never meets a tensor, it is harmless"
+                + (": use --best-effort." if too_large and narrowed else "."),
+            )
