@@ -98,6 +98,13 @@ def test_statistics_cover_only_what_each_tensor_spans():
     assert errors == {"exact": 0, "rounded": pytest.approx(1.49e-9, rel=1e-3)}
 
 
+def test_overflow_between_a_views_elements_is_explained():
+    table = torch.tensor([[1, 1e300], [2, 1e300]], dtype=torch.float64)
+    report = ckptconv.convert(save({"a": table[:, 0]}, "in.pt"), on_overflow="clamp")
+    assert "skips some of its storage" in report.findings[0].message
+    assert load(report.output)["a"].tolist() == [1, 2]
+
+
 @pytest.mark.parametrize("shape", [(37, 330, 301), (2, 1024, 2048)])
 @pytest.mark.parametrize("order", [(2, 0, 1), (1, 2, 0), (2, 1, 0)])
 def test_a_large_permuted_tensor_reaches_safetensors(order, shape):

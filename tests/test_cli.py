@@ -56,6 +56,26 @@ def test_the_last_line_loads_the_output(name):
     assert loaded["0.weight"].shape == (32, 8)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["convert", ""], "empty"),
+        (["convert", "in.pt", ""], "empty"),
+        (["convert", "in.pt", "-o", ""], "empty"),
+        (["convert", "in.pt", "--out-dir", ""], "empty"),
+        (["convert", "in.pt", "--report", ""], "empty"),
+        (["check", ""], "empty"),
+        (["inspect", ""], "empty"),
+        (["diff", "in.pt", ""], "empty"),
+        (["convert", "in.pt", "-o", "new/"], "--out-dir"),
+    ],
+)
+def test_a_path_is_not_taken_for_another(arguments, words):
+    save({"w": torch.ones(3, dtype=torch.float64)}, "in.pt")
+    result = run(*arguments)
+    assert (result.returncode, words in result.stderr, files_in(".")) == (2, True, ["in.pt"])
+
+
 def test_exit_codes_and_json():
     save({"w": torch.ones(3, dtype=torch.float64)}, "in.pt")
     save({"w": torch.tensor(1e300, dtype=torch.float64)}, "huge.pt")

@@ -1,6 +1,7 @@
 """What convert fixes by default: each fault is shown in the source, and gone from the output."""
 
 import argparse
+import enum
 import io
 import pathlib
 import pickle
@@ -83,6 +84,21 @@ def test_device_objects_which_map_location_misses():
         ("device", "all.0", "cuda:0", "cpu"),
         ("device", "all.1", "cuda", "cpu"),
     ]
+
+
+class Setting(enum.Enum):
+    DOUBLE = torch.float64
+    GPU = torch.device("cuda")
+    BOTH = (torch.float64, "cuda")
+
+
+@pytest.mark.parametrize("member", Setting)
+def test_an_enums_value_stays_so_that_it_loads(member):
+    by_value = Reduces(Setting, (member.value,))  # some versions of Python pickle the name
+    result, report = converted({"member": by_value, "dtype": torch.float64})
+    assert result == {"member": member, "dtype": torch.float32}
+    assert codes(report)[0] == "enum-value"
+    assert ckptconv.check(report.output).ready
 
 
 def test_a_device_as_the_root():

@@ -87,6 +87,19 @@ def test_drop_entries_and_attributes():
     assert report.omitted == ["model.encoder.bias", "args.a", "optimizer"]
 
 
+@pytest.mark.parametrize("pattern", ["norm.*", "norm._*", "*o*"])
+def test_drop_leaves_what_every_module_needs(pattern):
+    model = net()
+    model.norm._cache = one()
+    result, report = converted(model, drop=pattern)
+    assert not any(name.endswith(("training", "hooks")) for name in report.omitted)
+    assert set(result.eval().state_dict()) == {
+        key for key in model.state_dict() if not any(map(key.startswith, report.omitted))
+    }
+    for module in result.modules():
+        assert all(getattr(module, n) is not None for n, v in vars(nn.Module()).items() if v == {})
+
+
 def test_drop_a_prefix_of_a_flat_state_dict():
     value = {"head.w": one(), "head.b": one(), "header.w": one()}
     assert list(converted(value, drop="head")[0]) == ["header.w"]
@@ -226,7 +239,9 @@ def test_dtype_spares_optimizer_state(live):
     model, optimizer = trained()
     state = optimizer.state_dict()
     assert not state["state"][0]["exp_avg_sq"].half().any()
-    result, _ = converted({"model": model, "opt": optimizer if live else state}, dtype="float16")
+    value = {"model": model, "opt": optimizer if live else state}
+    result, report = converted(value, dtype="float16")
+    assert any(f.code == "dtype-spared" and "exp_avg" in f.path for f in report.findings)
     assert {p.dtype for p in result["model"].parameters()} == {torch.float16}
     assert_converted(result["opt"].state_dict() if live else result["opt"], state)
 
@@ -241,6 +256,13 @@ def test_dtype_spares_quantization_scales():
     value = {"q.weight": one().char(), **scales, "q.bias": one(), "norm.scale": one()}
     _, report = converted(value, dtype="float16")
     assert [c.path for c in report.changes] == ["q.bias", "norm.scale"]
+    assert [(f.code, f.path) for f in report.findings] == [("dtype-spared", k) for k in scales]
+
+
+def test_dtype_casts_scales_where_nothing_is_quantized():
+    value = {"scales": one(), "a.weight_scale": one(), "steps": one().long(), "mask": one().bool()}
+    _, report = converted(value, dtype="float16")
+    assert ([c.path for c in report.changes], report.findings) == (["scales", "a.weight_scale"], [])
 
 
 def test_overlapping_views_share_a_dtype_and_keep_wins():

@@ -143,6 +143,19 @@ def test_config_names_the_new_dtype():
     assert paths == ["config.json:torch_dtype", "config.json:text_config.dtype"]
 
 
+@pytest.mark.parametrize(
+    ("config", "warned"),
+    [('{"dtype": "float64"}', True), ('{"dtype": "float16"}', False), ("{", False)],
+)
+def test_a_model_in_one_file_is_told_of_its_config(config, warned):
+    Path("config.json").write_text(config)
+    source = save({"w": torch.ones(1).double()}, "pytorch_model.bin")
+    for report in (ckptconv.check(source), ckptconv.convert(source)):
+        found = [(f.code, f.path) for f in report.findings]
+        assert found == [("config-dtype", "config.json:dtype")] * warned
+    assert Path("config.json").read_text() == config
+
+
 def test_config_follows_the_dtype_option():
     weights = make_model("safetensors")
     ckptconv.convert("model", "out", dtype="float16")

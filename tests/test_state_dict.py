@@ -43,6 +43,8 @@ MODELS = {
     "transformer": lambda: nn.TransformerEncoderLayer(4, 2, 4),
     "parameters": lambda: nn.ParameterDict({"a": nn.ParameterList([torch.rand(1)])}),
     "parallel": lambda: nn.DataParallel(nn.Linear(1, 1)),
+    "fx": lambda: torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))),
+    "fx inside": lambda: nn.Sequential(torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2)))),
     "weight norm": lambda: nn.utils.weight_norm(nn.Linear(2, 2)),
 }
 
@@ -117,6 +119,13 @@ def test_ema_wins_only_as_a_whole_module():
     assert report.findings == []
 
 
+@pytest.mark.parametrize("name", ["model_ema", "ema_state_dict"])
+def test_averaged_weights_are_pointed_out(name):
+    result, report = extracted({name: weights(1), "model": weights(2), "schema": weights(3)})
+    assert result["w"].item() == 2
+    assert [(f.code, f.path) for f in report.findings] == [("other-weights", name)]
+
+
 def test_wrappers_are_descended():
     result, report = extracted({"model": {"state_dict": weights(1), "step": 1}})
     assert (list(result), report.selected) == (["w"], "model.state_dict")
@@ -176,6 +185,29 @@ def test_modules_whose_code_shapes_their_keys_get_a_warning():
         ("state-dict-uncertain", "0"),
         ("state-dict-uncertain", "2"),
     ]
+
+
+class TupleState(nn.Linear):
+    def __getstate__(self):
+        return 1, vars(self)
+
+
+def quantized_weights():
+    weight = torch.quantize_per_tensor(torch.ones(1, 1), 1.0, 0, torch.qint8)
+    return {"fc._packed_params._packed_params": (weight, torch.ones(1))}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: TupleState(1, 1),
+        quantized_weights,
+        lambda: {"a._extra_state": {"mean": torch.ones(1)}},
+        lambda: {"n": torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged)},
+    ],
+)
+def test_taking_an_entry_apart_gets_a_warning(make):
+    assert "state-dict-uncertain" in codes(extracted(make(), target="cpu")[1], "warning")
 
 
 def test_safetensors_cannot_hold_a_sparse_tensor():

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from . import _options
+from ._options import AnyPath, as_path
 from ._report import Report
 from ._results import Diff, Inspection
 
 if TYPE_CHECKING:
     import torch
-
-AnyPath: TypeAlias = str | os.PathLike[str]
 
 
 def convert(
@@ -31,10 +28,10 @@ def convert(
     best_effort: bool = False,
     select: str | None = None,
     state_dict: bool = False,
-    drop: str | Iterable[str] = (),
+    drop: str | Iterable[str] | None = None,
     strip_prefix: bool = False,
     dtype: str | torch.dtype | None = None,
-    keep: str | Iterable[str] = (),
+    keep: str | Iterable[str] | None = None,
     register_buffers: bool = False,
     max_shard_size: int | str | None = None,
     verify: bool = False,
@@ -66,13 +63,13 @@ def convert(
         max_shard_size=_options.byte_size(max_shard_size),
     )
     destination = choose_destination(
-        Path(source),
+        as_path(source),
         options,
-        None if output is None else Path(output),
-        None if out_dir is None else Path(out_dir),
-        report if isinstance(report, bool) else Path(report),
+        output,
+        None if out_dir is None else as_path(out_dir),
+        report if isinstance(report, bool) else as_path(report),
     )
-    job = _pipeline.Job(Path(source), destination, options, force, dry_run, verify, update)
+    job = _pipeline.Job(as_path(source), destination, options, force, dry_run, verify, update)
     return _pipeline.convert(job, progress)
 
 
@@ -80,21 +77,21 @@ def check(source: AnyPath, *, target: str = "mps") -> Report:
     """Say whether `source` is ready for `target` as it is. Reads no tensor data."""
     from . import _pipeline
 
-    return _pipeline.check(Path(source), _options.Options(target))
+    return _pipeline.check(as_path(source), _options.Options(target))
 
 
 def inspect(source: AnyPath, *, depth: int = 2) -> Inspection:
     """List what `source` holds: every tensor, and a tree of its contents down to `depth`."""
     from . import _inspect
 
-    return _inspect.inspect(Path(source), depth)
+    return _inspect.inspect(as_path(source), depth)
 
 
 def diff(a: AnyPath, b: AnyPath, *, atol: float = 0.0, rtol: float = 0.0) -> Diff:
     """Compare two checkpoints tensor by tensor. Values match within `atol + rtol * abs(a)`."""
     from . import _diff
 
-    return _diff.diff(Path(a), Path(b), atol, rtol)
+    return _diff.diff(as_path(a), as_path(b), atol, rtol)
 
 
 def load(
@@ -118,4 +115,4 @@ def load(
     chosen = runtime.choose_device(device)
     target = target or ("mps" if chosen.type == "mps" else "cpu")
     options = _options.Options(target, on_overflow=on_overflow, state_dict=state_dict)
-    return runtime.load(Path(source), chosen, options, weights_only)
+    return runtime.load(as_path(source), chosen, options, weights_only)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ._errors import WriteError, bad_option
 from ._formats import detect
-from ._options import Options
+from ._options import AnyPath, Options, as_path
 
 REPORT_SUFFIX = ".report.json"
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
@@ -72,8 +72,9 @@ def _in_hub_cache(folder: Path) -> bool:
 
 
 def choose_destination(
-    source: Path, options: Options, output: Path | None, out_dir: Path | None, report: Path | bool
+    source: Path, options: Options, given: AnyPath | None, out_dir: Path | None, report: Path | bool
 ) -> Destination:
+    output = None if given is None else as_path(given)
     if output is not None and out_dir is not None:
         raise bad_option("Give -o or --out-dir, not both.")
     suffix = output.suffix.lower() if output else ""
@@ -81,6 +82,8 @@ def choose_destination(
     is_folder = bool(options.max_shard_size) or (
         is_sharded and suffix not in (".safetensors", *_TORCH_SUFFIXES)
     )
+    if given is not None and os.fspath(given).endswith(("/", os.sep)) and not is_folder:
+        raise bad_option(f"{given} names a folder. Give -o a file's name, or use --out-dir.")
     kind = "safetensors" if options.max_shard_size else options.format
     if suffix == ".safetensors":
         if is_folder:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
 
 from ._dtypes import BY_NAME, DType
 from ._errors import bad_option
 from ._targets import TARGETS
+
+AnyPath: TypeAlias = str | os.PathLike[str]
 
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _UNITS |= {"KI": 1 << 10, "MI": 1 << 20, "GI": 1 << 30, "TI": 1 << 40}
@@ -51,8 +56,15 @@ def _choose(flag: str, value: str, choices: Collection[str]) -> None:
         raise bad_option(f"{flag} cannot be {value!r}. Use one of: {', '.join(choices)}.")
 
 
-def patterns(value: str | Iterable[str]) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(value)
+def as_path(value: AnyPath) -> Path:
+    """An unset shell variable must not stand for the current folder, as `Path("")` does."""
+    if not os.fspath(value):
+        raise bad_option("A path is empty. Give a name, or . for the current folder.")
+    return Path(value)
+
+
+def patterns(value: str | Iterable[str] | None) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value or ())
 
 
 def dtype_name(value: object) -> str | None:

@@ -17,7 +17,8 @@ from ._formats import safetensors
 from ._formats.torch_writer import Planned
 from ._options import Options
 from ._passes.cast import judge
-from ._passes.run import run_passes, update_config
+from ._passes.config import check_config_beside, update_config
+from ._passes.run import run_passes
 from ._prepare import Output, collector_paused, loads_weights_only, make_report, opened, plan_output
 from ._report import Report
 from ._streaming.atomic import Staged, check_writable, turn_in, write_errors
@@ -44,6 +45,7 @@ def check(source: Path, options: Options) -> Report:
         imports, weights_only = beyond_safe(checkpoint.names), loads_weights_only(checkpoint)
         run_passes(plan, flat=False, safetensors=False)
         update_config(plan)
+        check_config_beside(plan, source)
         files.confirm_unchanged()
         return make_report(plan, source, None, imports=imports, weights_only=weights_only)
 
@@ -70,6 +72,7 @@ def convert(job: Job, progress: Progress | None = None, sources: Sources | None 
         with write_errors(destination.path), turn_in(destination.path.parent):
             provenance.check_replaceable(destination, run, job.force)
         output = plan_output(plan, files, destination.format, destination.is_folder)
+        check_config_beside(plan, source)
 
         def stop_if_blocked() -> None:
             if plan.blocked and not options.best_effort:

@@ -21,8 +21,9 @@ from ._formats.records import plan_records
 from ._formats.shard_writer import plan_folder, plan_safetensors
 from ._formats.torch_writer import Planned, plan_archive, plan_pickle
 from ._options import Options
+from ._passes.config import update_config
 from ._passes.plan import Plan
-from ._passes.run import run_passes, update_config
+from ._passes.run import run_passes
 from ._report import Report
 from ._streaming.files import Files, reading
 from ._streaming.parts import size_of

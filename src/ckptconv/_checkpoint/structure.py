@@ -77,7 +77,15 @@ def entries(node: Node) -> Dict | None:
     return None
 
 
+def _is_graph_module(node: Node) -> bool:
+    """torch.fx pickles a module's state as an argument."""
+    is_call = type(node) is Call and node.name == "torch.fx.graph_module.reduce_graph_module"
+    return is_call and bool(node.args) and type(node.args[0]) is Dict
+
+
 def state_of(node: Node) -> Node:
+    if _is_graph_module(node):
+        return node.args[0]
     steps = node.steps if isinstance(node, Built) else ()
     return next((step[0] for step in reversed(steps) if type(step) is State), None)
 
@@ -199,6 +207,8 @@ def _own_groups(node: Built) -> list[Group]:
             found += [Group(arg, Role.KEY) for arg in node.args if type(arg) in (list, Tuple)]
         elif (module := compiled_module(node)) is not None:
             found += [_labelled({"_orig_mod": module}), Group(node.args, Role.ITEM, (0,))]
+        elif _is_graph_module(node):
+            found += [*_state_groups(node, node.args), Group(node.args, Role.ITEM, (0,))]
         elif node.args:
             found.append(Group(node.args, Role.ITEM))
         return found + groups(node.kwargs)

@@ -30,6 +30,11 @@ _WRAPPER_KEYS: tuple[str, ...]
 _WRAPPER_KEYS = ("ema", "state_dict", "model_state_dict", "model", "module", "net", "network")
 _WRAPPER_KEYS += ("params_ema", "params", "weights")
 _QUOTED = re.compile(r'\[("(?:[^"\\]|\\.)*")\]')
+_EMA = re.compile(r"(^|_)ema(_|$)")
+# Names that come from inside a module or a tensor, where state_dict() would have had one entry.
+_INTERNAL = re.compile(
+    r"(^|\.)(_(parameters|buffers|modules|extra_state)\.|_packed_params\.\d+$|_values$)"
+)
 _HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks")
 _PACKED_MODULES = ("torch.ao.nn.quantized", "torch.nn.quantized", "torch.ao.nn.intrinsic.quantized")
 
@@ -41,10 +46,8 @@ class Weights:
     path: str  # where they were found
     tensors: dict[str, AnyTensor] = field(default_factory=dict)
     rivals: list[str] = field(default_factory=list)  # other places that could have been meant
-    uncertain: list[str] = field(default_factory=list)  # modules whose code shapes their keys
-    other_values: list[str] = field(
-        default_factory=list
-    )  # entries passed over that are not tensors
+    uncertain: list[str] = field(default_factory=list)  # objects whose code shapes their keys
+    other_values: list[str] = field(default_factory=list)  # passed over, and not tensors
 
     def add(self, name: str, tensor: AnyTensor) -> None:
         if self.tensors.setdefault(name, tensor) is not tensor:
@@ -70,10 +73,12 @@ def _is_whole_module(node: Node) -> bool:
 
 
 def _candidates(node: Node, budget: limits.Budget) -> list[tuple[str, Node]]:
+    """Averaged weights under other names come last: they are rivals, and are never chosen."""
     held = values_of(entries(node))
+    averaged = [key for key in held if "ema" in key and _EMA.search(key)][:4]
     return [
         (key, held[key])
-        for key in _WRAPPER_KEYS
+        for key in dict.fromkeys((*_WRAPPER_KEYS, *averaged))
         if key in held
         and tensor_in(held[key]) is None
         and next(_tensor_sites(held[key], budget), None) is not None
@@ -88,7 +93,8 @@ def find_weights(
     while descend and not _is_whole_module(node) and id(node) not in seen and len(seen) < 16:
         seen.add(id(node))
         found = _candidates(node, budget)
-        chosen = next((c for c in found if c[0] != "ema" or _is_whole_module(c[1])), None)
+        known = (c for c in found if c[0] in _WRAPPER_KEYS)
+        chosen = next((c for c in known if c[0] != "ema" or _is_whole_module(c[1])), None)
         if chosen is None:
             break
         weights.rivals += [join(weights.path, key) for key, held in found if held is not chosen[1]]
@@ -108,6 +114,8 @@ def find_weights(
                 weights.add(key_text(items[site.at - 1], site.at // 2), tensor)
             else:
                 weights.add(unquoted(site.path or path.rpartition(".")[2]) or "tensor", tensor)
+                if _INTERNAL.search(site.path):
+                    weights.uncertain.append(join(weights.path, site.path))
         weights.other_values += _other_entries(weights.path, node, node)
     return weights
 

@@ -9,7 +9,7 @@ import typer
 
 from .. import _api
 from .._errors import CheckpointError, bad_option
-from .._options import Options, byte_size
+from .._options import Options, as_path, byte_size, patterns
 from .._version import __version__
 from . import terminal
 from .report_text import check_text, conversion_text
@@ -30,10 +30,10 @@ def _option(*names: str, about: str, value: str | None = None, **more: Any) -> A
 
 
 def _path(name: str, about: str) -> Any:
-    return typer.Argument(metavar=name, help=about, readable=False)
+    return typer.Argument(metavar=name, help=about)
 
 
-Sources = Annotated[list[Path], _path("SOURCE...", "Checkpoints, or folders to search for them.")]
+Sources = Annotated[list[str], _path("SOURCE...", "Checkpoints, or folders to search for them.")]
 Target = Annotated[str, _option("--target", value="mps|cpu", about="Where the file must load.")]
 Json = Annotated[bool, _option("--json", about="Print one JSON object for each source.")]
 Quiet = Annotated[bool, _option("--quiet", "-q", about="Print only failures.")]
@@ -61,11 +61,11 @@ def convert(
     sources: Sources,
     target: Target = "mps",
     output: Annotated[
-        Path | None,
+        str | None,
         _option("--output", "-o", value="FILE", about="Where to write. Default: NAME.mps.pt."),
     ] = None,
     out_dir: Annotated[
-        Path | None, _option(value="DIR", about="Write under DIR, mirroring sub-folders.")
+        str | None, _option(value="DIR", about="Write under DIR, mirroring sub-folders.")
     ] = None,
     format: Annotated[
         str | None, _option(value="pt|safetensors", about="Default: the source's own kind.")
@@ -105,7 +105,7 @@ def convert(
     ] = False,
     update: Annotated[bool, _option("--update", about="Skip what is up to date.")] = False,
     report: Annotated[
-        Path | None, _option(value="FILE", about="The JSON report. Default: OUTPUT.report.json.")
+        str | None, _option(value="FILE", about="The JSON report. Default: OUTPUT.report.json.")
     ] = None,
     no_report: Annotated[bool, _option("--no-report", about="Write no JSON report.")] = False,
     jobs: Jobs = 1,
@@ -120,8 +120,8 @@ def convert(
     from .._destination import Destination, Sources, choose_destination
 
     printer = Printer(as_json, quiet)
-    batch = len(sources) > 1 or _batch.is_search(sources[0])
     with printer.failures(None if len(sources) > 1 else sources[0]):
+        batch = len(sources) > 1 or _batch.is_search(as_path(sources[0]))
         options = Options(
             target=target,
             format=format,
@@ -129,22 +129,27 @@ def convert(
             best_effort=best_effort,
             select=select,
             state_dict=state_dict,
-            drop=tuple(drop or ()),
+            drop=patterns(drop),
             strip_prefix=strip_prefix,
             dtype=dtype,
-            keep=tuple(keep or ()),
+            keep=patterns(keep),
             register_buffers=register_buffers,
             max_shard_size=byte_size(max_shard_size),
         )
-        found = _batch.find_sources(sources, out_dir)
-        if batch and (output or report):
-            raise bad_option("-o and --report take one source. For several, use --out-dir.")
+        top = None if out_dir is None else as_path(out_dir)
+        record = not no_report if report is None else as_path(report)
+        found = _batch.find_sources([*map(as_path, sources)], top)
+        if batch and (output is not None or report):
+            raise bad_option(
+                "-o and --report take one source, and a folder without a shard index is searched "
+                "for many. Name one file, or use --out-dir."
+            )
         if report and no_report:
             raise bad_option("Give --report or --no-report, not both.")
 
         def choose(item: _batch.Found) -> Destination:
-            folder = out_dir and out_dir / (item.within or "")
-            return choose_destination(item.path, options, output, folder, report or not no_report)
+            folder = top and top / (item.within or "")
+            return choose_destination(item.path, options, output, folder, record)
 
         assigned, passed = _batch.assign(found, choose)
     if passed and not quiet:
@@ -176,10 +181,10 @@ def check(
     from .. import _batch, _pipeline
 
     printer = Printer(as_json, quiet)
-    batch = len(sources) > 1 or _batch.is_search(sources[0])
     with printer.failures(None if len(sources) > 1 else sources[0]):
+        batch = len(sources) > 1 or _batch.is_search(as_path(sources[0]))
         options = Options(target)
-        paths = [item.path for item in _batch.find_sources(sources)]
+        paths = [item.path for item in _batch.find_sources([*map(as_path, sources)])]
 
     def task(path: Path) -> Task:
         return Task(path, lambda _: _pipeline.check(path, options), check_text)
@@ -189,7 +194,7 @@ def check(
 
 @app.command()
 def inspect(
-    source: Annotated[Path, _path("SOURCE", "A checkpoint.")],
+    source: Annotated[str, _path("SOURCE", "A checkpoint.")],
     depth: Annotated[int, _option(value="N", about="Levels of the tree to show.")] = 2,
     everything: Annotated[bool, _option("--all", about="Do not shorten long lists.")] = False,
     as_json: Json = False,
@@ -206,8 +211,8 @@ def inspect(
 
 @app.command()
 def diff(
-    a: Annotated[Path, _path("A", "A checkpoint.")],
-    b: Annotated[Path, _path("B", "Another, in any format.")],
+    a: Annotated[str, _path("A", "A checkpoint.")],
+    b: Annotated[str, _path("B", "Another, in any format.")],
     atol: Annotated[float, _option(value="X", about="Absolute tolerance.")] = 0.0,
     rtol: Annotated[float, _option(value="X", about="Tolerance relative to A's values.")] = 0.0,
     as_json: Json = False,
@@ -223,7 +228,7 @@ def diff(
     try:
         result = _api.diff(a, b, atol=atol, rtol=rtol)
     except CheckpointError as error:
-        printer.error(b if str(b) in error.message else a, error)
+        printer.error(b if b and b in error.message else a, error)
         raise typer.Exit(2) from None
     printer.result(result.to_json, diff_text(result))
     raise typer.Exit(0 if result.equal else 1)

@@ -12,7 +12,9 @@ from .terminal import Line, count, some, table
 
 _ROWS = 5
 _COLOURS = {"blocker": "red", "warning": "yellow", "note": "blue"}
-_MEASURED = ("overflow", "underflow", "large-integers", "device-string", "script-literal")
+_MEASURED: tuple[str, ...]
+_MEASURED = ("overflow", "underflow", "large-integers", "device-string")
+_MEASURED += ("script-literal", "script-range")
 _ALWAYS_THERE = ("torch.", "numpy.", "builtins.", "collections.", "copyreg.", "pathlib.")
 _NOUNS = {
     "device": "device tag",
@@ -145,10 +147,11 @@ def conversion_text(report: Report, report_path: Path | None) -> Iterator[Line]:
     verdict = f"{'Ready' if report.ready else 'Not ready'} for {report.target}."
     details = " Verified with torch." if report.verified else ""
     details += f" Full report: {report_path}" if report_path and report.written else ""
-    details += "" if report.written else " This was a dry run: nothing was written."
+    details += "" if report.written else " This was a dry run: nothing was written or verified."
     yield Line(details, verdict, "green" if report.ready else "red")
     yield from _needs(report)
-    yield from (Line("Load it with:"), Line(f"  {_load_line(report)}"))
+    if report.written:
+        yield from (Line("Load it with:"), Line(f"  {_load_line(report)}"))
 
 
 def check_text(report: Report) -> Iterator[Line]:

@@ -11,13 +11,9 @@ from .._checkpoint.structure import tensor_in, values_of
 from .._checkpoint.tensors import Tensor
 from .._errors import bad_option
 from .._pickles.nodes import Dict, Node, Pickle
-from .._streaming.blobs import Blob
 from .._streaming.parts import Stream
 from . import safetensors
-from .sharded import read_json
 from .torch_writer import Planned, plan_archive
-
-CONFIG = "config.json"
 
 
 def plan_safetensors(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Planned:
@@ -94,26 +90,3 @@ def plan_folder(
     index["weight_map"] = weight_map
     files[index_name] = _json(index)
     return files
-
-
-def retype_config(shards: Shards, casts: dict[str, str]) -> list[tuple[str, str, str]]:
-    """Update the dtypes in config.json, which `from_pretrained` would cast back to.
-
-    Returns the path, the old value and the new value of each edit.
-    """
-    if CONFIG not in shards.files:
-        return []
-    config = read_json(shards.files[CONFIG], CONFIG)
-    edits, stack = [], [(f"{CONFIG}:", config)]
-    while stack:
-        path, section = stack.pop()
-        for key, value in section.items():
-            old = value.removeprefix("torch.") if isinstance(value, str) else None
-            if key in ("dtype", "torch_dtype") and old in casts:
-                section[key] = casts[old]
-                edits.append((path + key, old, casts[old]))
-            elif isinstance(value, dict) and key.endswith("config") and len(path) < 200:
-                stack.append((f"{path}{key}.", value))
-    if edits:
-        shards.files[CONFIG] = Blob.of(json.dumps(config, indent=2).encode() + b"\n")
-    return edits

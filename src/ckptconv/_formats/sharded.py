@@ -20,6 +20,7 @@ from .._streaming.blobs import Blob
 from .._streaming.files import Files
 from . import foreign
 
+CONFIG = "config.json"
 INDEX_SUFFIX = ".index.json"
 _WEIGHT_PREFIXES = ("model", "pytorch_model", "diffusion_pytorch_model")
 

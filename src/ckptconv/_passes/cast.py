@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 
@@ -24,6 +25,17 @@ _OTHER_SCALES = {"scales", "_scale", "scale_inv", "SCB"}
 _OTHER_SCALES |= {"absmax", "nested_absmax", "quant_map", "nested_quant_map"}
 # Optimizer state that has been flattened is known only by its names.
 _MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg"}
+_NEVER_QUANTIZED = ("float32", "float16", "bfloat16", "bool")
+_SPARED = {
+    "optimizer": (
+        "This is optimizer state, whose small values would vanish in 16 bits.",
+        "optimizer.load_state_dict casts it. A whole pickled optimizer cannot step until you do.",
+    ),
+    "scale": (
+        "This has the name of a quantization scale, which loaders expect as it was saved.",
+        "If it is an ordinary weight, cast it after loading.",
+    ),
+}
 
 
 def choose_spared(plan: Plan) -> None:
@@ -35,14 +47,17 @@ def choose_spared(plan: Plan) -> None:
             raise no_match(
                 "--keep", pattern, (path for paths in tensors.values() for path in paths)
             )
-        plan.spared.update(kept)
-    plan.spared.update(_optimizer_state(plan))
+        plan.spared |= dict.fromkeys(kept, "kept")
+    plan.spared = dict.fromkeys(_optimizer_state(plan), "optimizer") | plan.spared
+    is_quantized = any(t.dtype.size <= 4 and t.dtype.name not in _NEVER_QUANTIZED for t in tensors)
     quantized = _Quantized(p for t, paths in tensors.items() if t.dtype.size == 1 for p in paths)
     for tensor, paths in tensors.items():
         for path in paths:
             name = path.rpartition(".")[2]
-            if name in _MOMENTS or name in _OTHER_SCALES or quantized.has_scale(path):
-                plan.spared.add(tensor)
+            if name in _MOMENTS:
+                plan.spared.setdefault(tensor, "optimizer")
+            elif is_quantized and (name in _OTHER_SCALES or quantized.has_scale(path)):
+                plan.spared.setdefault(tensor, "scale")
 
 
 def _optimizer_state(plan: Plan) -> Iterable[AnyTensor]:
@@ -98,6 +113,7 @@ def cast(plan: Plan) -> None:
             tensor.target = wanted
     if wanted:
         _agree_on_overlaps(plan)
+        _note_spared(plan)
     scaled = {t: s for t, s in _scaled_float8(plan.index).items() if t.target is not t.dtype}
     only_scales = all(scaled.values())  # as when the weights are packed into integers
     for tensor, is_scale in scaled.items():
@@ -124,6 +140,14 @@ def _agree_on_overlaps(plan: Plan) -> None:
             spared = {view.dtype: view.target for view in cluster if view in plan.spared}
             for view in cluster:
                 view.target = spared.get(view.dtype, view.target)
+
+
+def _note_spared(plan: Plan) -> None:
+    for tensor, paths in plan.index.tensors.items():
+        reason = _SPARED.get(plan.spared.get(tensor, ""))
+        if reason and tensor.dtype.kind == "float" and tensor.target.name != plan.options.dtype:
+            message = f"--dtype was not applied. {reason[0]}"
+            plan.find("dtype-spared", "note", paths[0], message, reason[1])
 
 
 def _record(plan: Plan) -> None:
@@ -163,11 +187,15 @@ def judge(plan: Plan) -> None:
         )
         if stats.overflow:
             outcome = {"clamp": " They became the largest that does.", "inf": " They became inf."}
+            unused = ""
+            if math.prod(tensor.shape) < tensor.end - tensor.offset:
+                unused = " This view skips some of its storage, and they may lie there."
             plan.find(
                 "overflow",
                 "blocker" if policy == "error" else "warning",
                 change.path,
-                f"{_values(stats.overflow)} will not fit {change.to}.{outcome.get(policy, '')}",
+                f"{_values(stats.overflow)} will not fit {change.to}.{outcome.get(policy, '')}"
+                + unused,
                 f"{wider}To accept the loss, use --on-overflow clamp or --on-overflow inf."
                 if policy == "error"
                 else f"{wider}Check that the model does not depend on them.",

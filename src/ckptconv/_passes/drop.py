@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import re
+
 from .._checkpoint.structure import Role, is_script_object
 from .._checkpoint.walk import Site, Walk
 from .._errors import bad_option
-from .._pickles.nodes import Node
+from .._pickles.nodes import Node, text_of
 from .patterns import covers, is_inside, matches, no_match
 from .plan import Plan
+
+_BOOKKEEPING = re.compile(
+    r"training|_backend|_non_persistent_buffers_set|_is_full_backward_hook"
+    r"|_(forward|backward|state_dict|load_state_dict)_(pre_|post_)?hooks(_\w+)?"
+)
 
 
 def drop(plan: Plan, flat: bool) -> None:
@@ -39,6 +46,12 @@ def _paths_of(plan: Plan, doomed: list[Site]) -> list[str]:
     return paths
 
 
+def _is_bookkeeping(site: Site) -> bool:
+    """An attribute that every module has, and that its methods need."""
+    name = text_of(site.holder[site.at - 1]) if site.role is Role.PLAIN else None
+    return name is not None and _BOOKKEEPING.fullmatch(name) is not None
+
+
 def _find(plan: Plan) -> list[Site]:
     """The outermost sites that match."""
     patterns = plan.options.drop
@@ -46,7 +59,7 @@ def _find(plan: Plan) -> list[Site]:
     doomed: list[Site] = []
     paths: list[str] = []
     for site in Walk({"": plan.checkpoint.root}, plan.budget, scalars=True):
-        if site.role in (Role.INNER, Role.KEY):
+        if site.role in (Role.INNER, Role.KEY) or _is_bookkeeping(site):
             continue
         if len(paths) < 20_000:
             paths.append(site.path)

@@ -27,7 +27,7 @@ class Plan:
     findings: list[Finding] = field(default_factory=list)
     omitted: list[str] = field(default_factory=list)
     casts: list[tuple[Tensor, Change]] = field(default_factory=list)  # to be measured
-    spared: set[AnyTensor] = field(default_factory=set)  # from --dtype
+    spared: dict[AnyTensor, str] = field(default_factory=dict)  # from --dtype, with the reason
 
     @property
     def target(self) -> Target:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 
 from .._checkpoint.index import build_index
 from .._errors import bad_option
-from .._formats.shard_writer import retype_config
-from .._formats.sharded import is_other_copy
 from . import findings
 from .buffers import unregistered_tensors
 from .cast import cast, choose_spared
@@ -93,25 +90,3 @@ def _any_inside(paths: list[str], path: str) -> bool:
     return bool(paths) and (
         first_from(path) == path or any(first_from(start).startswith(start) for start in starts)
     )
-
-
-def update_config(plan: Plan) -> None:
-    """For a sharded model that stays a folder."""
-    shards = plan.checkpoint.shards
-    if shards is None:
-        return
-    plan.omitted += shards.left_out
-    for name in itertools.filterfalse(is_other_copy, shards.left_out):
-        plan.find(
-            "link-left-out",
-            "warning",
-            name,
-            "This is a link out of the model's folder, or not a plain file, so it is not copied.",
-            "If the model needs it, put the file itself in the source folder and convert again.",
-        )
-    casts = {old.name: new.name for old, new in plan.target.casts.items()}
-    if plan.options.dtype:
-        names = ("float64", "float32", "float16", "bfloat16")
-        casts |= {name: plan.options.dtype for name in names if name != plan.options.dtype}
-    for path, old, new in retype_config(shards, casts):
-        plan.change("config", path, old, new)

@@ -80,6 +80,6 @@ def extract_state_dict(plan: Plan, safetensors: bool) -> None:
             "state-dict-uncertain",
             "warning",
             path,
-            "This module's own code shapes its state dict, so keys may be missing or misnamed.",
+            "The model's own code shapes its state dict here, so keys may be missing or misnamed.",
             "If load_state_dict objects, convert to a whole .pt and call the model's state_dict().",
         )

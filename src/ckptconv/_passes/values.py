@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import re
 
 from .. import _dtypes as dtypes
@@ -25,11 +26,21 @@ _GENERATORS = ("torch._C.Generator", "torch.Generator")
 
 def rewrite_values(plan: Plan) -> None:
     frozen = _hashed_holders(plan.index.keys) | _check_generators(plan)
+    looked_up = {id(holder) for site in plan.index.calls for holder in _enum_holders(site.node)}
     made: dict[int, Node] = {}  # so that what was one object stays one
 
     def replace(site: Site, kind: str, old: str, new: str, node: Node) -> None:
         if kind != "class" and (site.role is Role.KEY or id(site.holder) in frozen):
             return  # two keys could become equal, and one entry would be lost
+        if kind != "class" and id(site.holder) in looked_up:
+            plan.find(
+                "enum-value",
+                "note",
+                site.path,
+                f"This {old} was left alone: it may be an Enum's value, which loading looks up.",
+                f"If the code uses it on tensors, choose the member for {new} after loading.",
+            )
+            return
         node = site.holder[site.at] = made.setdefault(id(site.node), node)
         if site.parent is None and site.path == plan.path:
             plan.checkpoint.pickles["data"].root = node
@@ -63,6 +74,14 @@ def rewrite_values(plan: Plan) -> None:
                 f'This is the string "{text}". It was left alone, as only the code knows its use.',
                 'If the code moves things there, set it to "mps" or "cpu" after loading.',
             )
+
+
+def _enum_holders(call: Call) -> list[Node]:
+    """A member of an Enum is pickled as its class called on its value, and nothing more."""
+    if call.how != pickle.REDUCE or len(call.args) != 1 or call.steps:
+        return []
+    is_class = call.name.rpartition(".")[2].lstrip("_")[:1].isupper()
+    return [call.args, *(v for v in call.args if isinstance(v, list))] if is_class else []
 
 
 def _spelling(name: Global) -> str:
