@@ -80,3 +80,26 @@ def test_json_that_can_be_read_but_is_too_deep_to_write(name, depth):
 @pytest.mark.parametrize("data", [b"\x80\x02M\x01", b"\x80\x02ca\nb\n)R0h"])
 def test_pickle_cut_inside_an_argument(data):
     assert refusal(source_of("container", data)).code == "truncated"
+
+
+def test_an_archive_in_a_slot_that_cannot_be_assigned_stays_bytes():
+    archive = save({"w": torch.ones(1)}, "inner.pt").read_bytes()
+    value = b"B" + len(archive).to_bytes(4, "little") + archive
+    source_of("pickle", b"\x80\x03" + value + b")R.")  # called, as if it were a function
+
+    held = save(archive, "middle.pt", pickle_protocol=4).read_bytes()  # the root of another
+    report = ckptconv.convert(save({"held": held}, "in.pt"))
+    assert load(report.output) == {"held": held}
+
+
+class FiveSlots:
+    def __getstate__(self):
+        return None, 1, 2, torch.device("cuda"), torch.ones(1).double()
+
+    def __setstate__(self, state):
+        self.state = state
+
+
+def test_a_state_of_five_items_is_not_taken_for_an_old_variable():
+    state = load(ckptconv.convert(save(FiveSlots(), "in.pt")).output).state
+    assert (state[3].type, state[4].dtype) == ("cpu", torch.float32)

@@ -231,7 +231,8 @@ def _state_groups(node: Built, slot: list[Node]) -> list[Group]:
     state = slot[0]
     parts = _split_state(state)
     if parts is None:
-        if type(state) is Tuple and len(state) == 5 and _wrapped(node) is state[0]:
+        inner = _wrapped(node)
+        if inner is not None and type(state) is Tuple and len(state) == 5 and inner is state[0]:
             return [Group(state[:1], Role.INNER), _labelled({"grad": state[1], "hooks": state[2]})]
         return [Group(slot, Role.INNER)]
     found = []

@@ -15,7 +15,11 @@ from . import zip_directory
 
 
 def open_embedded(checkpoint: Checkpoint, context: Context) -> Index:
-    """Put an Archive in place of each one, and return the index of the result."""
+    """Put an Archive in place of each one, and return the index of the result.
+
+    Only a newly opened one causes another round. One in a slot that cannot be assigned, such as
+    a call's function, is met again in every round, and stays as bytes.
+    """
     opened: dict[int, tuple[Node, Archive | None]] = {}
     while True:
         index = build_index(roots(checkpoint), context.budget)
@@ -26,8 +30,9 @@ def open_embedded(checkpoint: Checkpoint, context: Context) -> Index:
                 continue
             if id(node) not in opened and inline.starts_with(node, zip_directory.MAGIC):
                 opened[id(node)] = node, _open(node, context)
+                found |= opened[id(node)][1] is not None
             if id(node) in opened and opened[id(node)][1] is not None:
-                site.holder[site.at], found = opened[id(node)][1], True
+                site.holder[site.at] = opened[id(node)][1]
         if not found:
             return index
         context = replace(context, depth=context.depth + 1)
