@@ -74,5 +74,11 @@ BY_TENSOR_TYPE = {f"{d.storage}Tensor": d for d in ALL if d.storage}
 BY_SAFETENSORS = {d.safetensors: d for d in ALL if d.safetensors}
 BY_NUMPY = {d.numpy[1:]: d for d in ALL if d.numpy}
 
+RANGES = {  # the smallest and the largest magnitude of each dtype that a cast can give
+    FLOAT32: (2.0**-149, float.fromhex("0x1.fffffep127")),
+    FLOAT16: (2.0**-24, 65504.0),
+    BFLOAT16: (2.0**-133, float.fromhex("0x1.fep127")),
+}
+
 # These pack several elements into a byte, so shapes and strides do not measure their storage.
 PACKED = (BY_NAME["quint4x2"], BY_NAME["quint2x4"])

@@ -58,10 +58,7 @@ def check_config_beside(plan: Plan, source: Path) -> None:
 
 def _retype(config: dict[str, Any], plan: Plan) -> list[tuple[str, str, str]]:
     """Returns the path, the old value and the new value of each edit."""
-    casts = {old.name: new.name for old, new in plan.target.casts.items()}
-    if plan.options.dtype:
-        names = ("float64", "float32", "float16", "bfloat16")
-        casts |= {name: plan.options.dtype for name in names if name != plan.options.dtype}
+    casts = {old.name: new.name for old, new in plan.named_casts.items()}
     edits, stack = [], [(f"{CONFIG}:", config)]
     while stack:
         path, section = stack.pop()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from .._checkpoint.index import Index, shown
 from .._checkpoint.model import Checkpoint
 from .._checkpoint.tensors import AnyTensor, Tensor
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from .._limits import Budget
 from .._options import Options
 from .._report import Change, Finding
@@ -32,6 +33,14 @@ class Plan:
     @property
     def target(self) -> Target:
         return TARGETS[self.options.target]
+
+    @property
+    def named_casts(self) -> dict[DType, DType]:
+        """What a dtype becomes where code or a config names it. No --keep can apply there."""
+        casts = dict(self.target.casts)
+        if wanted := self.options.wanted_dtype:
+            casts |= {d: wanted for d in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16) if d is not wanted}
+        return casts
 
     @property
     def blocked(self) -> bool:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from .. import _dtypes as dtypes
 from .._checkpoint.model import Checkpoint
 from .._checkpoint.structure import attributes, is_script_object, values_of
 from .._checkpoint.walk import Walk, join
@@ -20,24 +19,20 @@ from .script_numbers import check_range, floats_in
 _MOBILE = "bytecode"
 _TRACED_INPUTS = "traced_inputs"
 
-# A number or string in an attribute: its key as in Literals.attributes, its path and its value.
-_Held: TypeAlias = tuple[tuple[str, type, bool], str, int | float | str]
+# An integer or string in an attribute: its key as in Literals.attributes, its path and its value.
+_Held: TypeAlias = tuple[tuple[str, type, bool], str, int | str]
 
 
 def _casts(plan: Plan) -> dict[int, tuple[DType, DType]]:
-    casts = dict(plan.target.casts)
-    if wanted := plan.options.wanted_dtype:
-        casts |= {d: wanted for d in dtypes.ALL if d.kind == "float" and d is not wanted}
-    return {old.script: (old, new) for old, new in casts.items() if old.script}
+    return {old.script: (old, new) for old, new in plan.named_casts.items() if old.script}
 
 
 def rewrite_script(plan: Plan, checkpoint: Checkpoint, path: str) -> None:
     _leave_out_bytecode(plan, checkpoint, path)
     _leave_out_traced_inputs(plan, checkpoint)
     prefix, code = f"{path}:" if path else "", dict(code_members(checkpoint))
-    held = list(_suspect_attributes(plan, checkpoint, path))
+    held, numbers = _suspect_attributes(plan, checkpoint, path)
     retyped = _rewrite_literals(plan, checkpoint, prefix, code, held)
-    numbers = [(at, value) for _, at, value in held if isinstance(value, float)]
     for member, text in code.items():
         numbers += floats_in(plan, prefix + member, text)
     check_range(plan, numbers, narrowed=retyped or bool(plan.casts))
@@ -54,9 +49,7 @@ def _rewrite_literals(
 
     casts = _casts(plan)
     scanner = Scanner({number: new.script for number, (_, new) in casts.items()})
-    if all(type(value) is float for _, _, value in held) and not any(
-        map(scanner.may_matter, code.values())
-    ):
+    if not held and not any(map(scanner.may_matter, code.values())):
         return False
     for member, text in code.items():
         plan.budget.spend(steps=20 * text.count("\n") + len(text) // 4)
@@ -96,7 +89,7 @@ def _rewrite_literals(
     for member, edited in lines.items():
         checkpoint.members[member] = Blob.of(b"\n".join(edited))
 
-    doubts: list[tuple[str, int | float | str]] = [
+    doubts = [
         (where(literal), literal.value) for literal in sorted(found.uncertain, key=lambda u: u[:3])
     ]
     doubts += [(at, value) for key, at, value in held if key in found.attributes]
@@ -127,24 +120,29 @@ def _rewrite_literals(
     return bool(found.dtypes)
 
 
-def _suspect_attributes(plan: Plan, checkpoint: Checkpoint, path: str) -> Iterator[_Held]:
-    """A dtype attribute is saved as a bare number too, and a device may be a string.
+def _suspect_attributes(
+    plan: Plan, checkpoint: Checkpoint, path: str
+) -> tuple[list[_Held], list[tuple[str, float]]]:
+    """The values that may be dtypes or devices, and each attribute's extreme floats.
 
-    Of an attribute's floats, only the extremes can be out of range.
+    A dtype attribute is saved as a bare number too, and a device may be a string.
     """
     from .._torchscript.literals import is_accelerator_name
 
     casts = _casts(plan)
+    suspects: list[_Held] = []
+    extremes: list[tuple[str, float]] = []
     for site in Walk({path: checkpoint.root}, plan.budget):
         if site.first and is_script_object(site.node):
             for name, held in values_of(attributes(site.node)).items():
                 at, values = join(site.path, name), list(_scalars(plan, held))
-                for value in dict.fromkeys(v for v in values if type(v) is not float):
+                for value in dict.fromkeys(v for v in values if not isinstance(v, float)):
                     if is_accelerator_name(value) if isinstance(value, str) else value in casts:
-                        yield (name, type(value), value is not held), at, value
+                        suspects.append(((name, type(value), value is not held), at, value))
                 sizes = [abs(v) for v in values if type(v) is float and 0 < abs(v) < math.inf]
-                for size in (min(sizes), max(sizes)) if sizes else ():
-                    yield (name, float, False), at, size
+                if sizes:
+                    extremes += (at, min(sizes)), (at, max(sizes))
+    return suspects, extremes
 
 
 def _scalars(plan: Plan, root: Node) -> Iterator[int | float | str]:

@@ -10,16 +10,11 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from .._dtypes import FLOAT64, RANGES
 from .plan import Plan
 
 # The printer gives a small float an exponent. Strings are matched only to pass over them.
 _EXTREME = re.compile(r'"[^"\n]*"?|(?<![\w.])(\d+(?:\.\d*)?e[+-]?\d+|\d{5,}\.\d*)')
-_RANGES = {  # the smallest and the largest magnitude
-    FLOAT32: (2.0**-149, (2 - 2**-23) * 2.0**127),
-    FLOAT16: (2.0**-24, 65504.0),
-    BFLOAT16: (2.0**-133, (2 - 2**-7) * 2.0**127),
-}
 
 
 def floats_in(plan: Plan, member: str, code: str) -> Iterator[tuple[str, float]]:
@@ -37,7 +32,7 @@ def check_range(plan: Plan, numbers: Iterable[tuple[str, float]], narrowed: bool
     dtype = plan.options.wanted_dtype or plan.target.casts.get(FLOAT64)
     if dtype is None:
         return
-    smallest, largest = _RANGES[dtype]
+    smallest, largest = RANGES[dtype]
     for where, value in dict.fromkeys(numbers):
         too_large = largest < abs(value) < math.inf
         if too_large or 0 < abs(value) <= smallest / 2:

@@ -12,13 +12,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._dtypes import BFLOAT16, FLOAT16, DType
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, RANGES, DType
 from .parts import EXACT, Stats
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 
-_LARGEST = {"float16": 65504.0, "bfloat16": float.fromhex("0x1.fep127")}
-_LARGEST_FLOAT32 = float.fromhex("0x1.fffffep127")
 _FLOAT8 = {  # mantissa bits, exponent bias, the codes for NaN
     "float8_e4m3fn": (3, 7, (0x7F, 0xFF)),
     "float8_e5m2": (2, 15, (0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF)),
@@ -181,7 +179,7 @@ class Caster:
         if target is BFLOAT16:
             out[np.isnan(values)] = 0x7FC0  # rounding may have carried a NaN into another value
         if self._clamp:
-            largest = _LARGEST.get(target.name, _LARGEST_FLOAT32)
+            _, largest = RANGES.get(target, RANGES[FLOAT32])  # complex64 is two float32
             edge = np.copysign(largest, values[overflowed])
             error[overflowed] = edge - values[overflowed]
             if target.unit == 2:
