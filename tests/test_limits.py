@@ -96,6 +96,14 @@ def long_script():
     write_zip(SOURCE, members(SOURCE) | {"code/big.py": b"#\n" * 17 * MIB})
 
 
+def script_with_long_paths(code=b"", attributes=0):
+    torch.jit.save(torch.jit.script(torch.nn.Linear(1, 1)), SOURCE)
+    name, new = "x" * 60_000, b"c__torch__\nNet\n)\x81}("
+    held = b"".join(text(b"a%d" % n) + b"G12345678" for n in range(attributes))
+    data = b"\x80\x02" + new + text(name.encode()) + new + held + b"ubub."
+    write_zip(SOURCE, members(SOURCE) | {"data.pkl": data, f"code/{name}.py": code})
+
+
 def shared_modules():
     module = torch.nn.Linear(1, 1)
     for _ in range(40):
@@ -172,6 +180,9 @@ PAST = {  # how to make it, what the message names, and any flags
     "header size": (lambda: safetensors_header(b"{" + b" " * 33 * MIB + b"}"), "header"),
     "header entries": (lambda: safetensors_header(b'{"a":[' + b"[]," * 10**7 + b"0]}"), "header"),
     "script": (long_script, "TorchScript"),
+    "script floats": (lambda: script_with_long_paths(b"a = 1e99\n" * 20_000), "structure"),
+    "script literals": (lambda: script_with_long_paths(b"torch.to(x, 7)\n" * 20_000), "structure"),
+    "script attributes": (lambda: script_with_long_paths(attributes=20_000), "structure"),
     "shared state": (shared_state, "same state"),
     "shared modules": (shared_modules, "too many names", "--state-dict"),
     "zero strides": (lambda: save({"w": torch.ones(1).expand(1 << 40)}, SOURCE), "grow", *FLAT),

@@ -45,6 +45,7 @@ def _rewrite_literals(
     from .._torchscript.literals import Literal, Scanner, is_accelerator_name
 
     def where(literal: Literal) -> str:
+        plan.budget.spend(text=len(prefix) + len(literal.member))
         return f"{prefix}{literal.member}:{literal.line}"
 
     casts = _casts(plan)
@@ -136,6 +137,7 @@ def _suspect_attributes(
         if site.first and is_script_object(site.node):
             for name, held in values_of(attributes(site.node)).items():
                 at, values = join(site.path, name), list(_scalars(plan, held))
+                plan.budget.spend(text=len(at))
                 for value in dict.fromkeys(v for v in values if not isinstance(v, float)):
                     if is_accelerator_name(value) if isinstance(value, str) else value in casts:
                         suspects.append(((name, type(value), value is not held), at, value))

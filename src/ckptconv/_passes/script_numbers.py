@@ -23,6 +23,7 @@ def floats_in(plan: Plan, member: str, code: str) -> Iterator[tuple[str, float]]
     for match in _EXTREME.finditer(code):
         plan.budget.spend(steps=50 if match[1] else 4)
         if match[1]:
+            plan.budget.spend(text=len(member))
             line, counted = line + code.count("\n", counted, match.start()), match.start()
             yield f"{member}:{line}", float(match[1])
 
