@@ -19,7 +19,7 @@ define install
 	touch $@
 endef
 
-.PHONY: help demo test test-interop lint bench fuzz samples clean
+.PHONY: help demo test test-interop lint bench fuzz samples pins clean
 
 help:
 	@echo 'make demo           convert the sample checkpoints'
@@ -61,6 +61,9 @@ fuzz: $(DEV)/$(STAMP)
 
 samples: $(DEV)/$(STAMP)
 	$(DEV)/bin/python sample_checkpoints/make_samples.py
+
+pins: $(DEV)/$(STAMP)
+	$(DEV)/bin/python tests/pinned/pins.py
 
 clean:
 	rm -rf build dist
