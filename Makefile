@@ -25,7 +25,7 @@ help:
 	@echo 'make demo           convert the sample checkpoints'
 	@echo 'make test           run the tests'
 	@echo 'make test-interop   test with Ultralytics, Lightning, Transformers, LibTorch and Dask'
-	@echo 'make lint           run ruff and mypy'
+	@echo 'make lint           run ruff, mypy and import-linter'
 	@echo 'make bench          measure speed and memory'
 	@echo 'make fuzz           fuzz the parsers'
 	@echo 'make -j convert SRC=folder OUT=folder [FORMAT=safetensors]'
@@ -51,6 +51,7 @@ lint: $(DEV)/$(STAMP)
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports --no-cache
 
 bench: $(DEV)/$(STAMP)
 	$(DEV)/bin/python benchmarks/run.py $(BENCH_FLAGS)

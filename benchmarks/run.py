@@ -34,7 +34,6 @@ SCALE = {
     "huge": "20 GB, all float64",
     "one-tensor": "One 5 GB tensor",
     "transposed": "One transposed 2 GB tensor",
-    "tensors-20k": "20,000 tensors",
     "tensors-200k": "200,000 tensors",
 }
 

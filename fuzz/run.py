@@ -57,7 +57,8 @@ def _fuzz(target, seconds, scratch):
         import ckptconv
 
         for module in pkgutil.walk_packages(ckptconv.__path__, "ckptconv."):
-            if not module.name.startswith(("ckptconv.__", "ckptconv._cli", "ckptconv._runtime")):
+            skipped = ("__", "_cli", "_runtime", "_operations.load")  # the last two import torch
+            if not module.name.removeprefix("ckptconv.").startswith(skipped):
                 import_module(module.name)
     import targets
 

@@ -93,13 +93,17 @@ def assert_bits(actual, expected):
     assert torch.equal(_bits(actual), _bits(expected))
 
 
-def assert_converted(actual, source, casts=MPS_CASTS):
-    """`actual` is `source` with `casts` applied: the same types, order, sharing and views."""
-    _Comparison(casts).run(actual, source)
+def assert_converted(actual, source, casts=MPS_CASTS, unpack=None):
+    """`actual` is `source` with `casts` applied: the same types, order, sharing and views.
+
+    `unpack` loads a checkpoint that is held as bytes. Without it, bytes must not change.
+    """
+    _Comparison(casts, unpack).run(actual, source)
 
 
 class _Comparison:
-    def __init__(self, casts):
+    def __init__(self, casts, unpack):
+        self.unpack = unpack
         self.casts = casts
         self.partners = {}
         self.alive = []
@@ -133,6 +137,8 @@ class _Comparison:
             assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
         elif isinstance(b, type | FunctionType | BuiltinFunctionType):
             assert a is b
+        elif isinstance(b, bytes) and a != b and self.unpack:
+            self.todo.append((self.unpack(a), self.unpack(b)))
         elif b is None or isinstance(b, int | str | bytes | bytearray | complex | range | Path):
             assert a == b
         elif isinstance(b, tuple):

@@ -13,6 +13,8 @@ from ._results import Diff, Inspection
 if TYPE_CHECKING:
     import torch
 
+    from ._trees.source import Source
+
 
 def convert(
     source: AnyPath,
@@ -45,8 +47,8 @@ def convert(
 
     Raises NotReady if blockers remain, and another CheckpointError for any other failure.
     """
-    from . import _pipeline
-    from ._destination import choose_destination
+    from ._operations import convert as operation
+    from ._operations.destination import choose_destination
 
     options = _options.Options(
         target=target,
@@ -63,35 +65,35 @@ def convert(
         max_shard_size=_options.byte_size(max_shard_size),
     )
     destination = choose_destination(
-        as_path(source),
+        _source(source),
         options,
         output,
         None if out_dir is None else as_path(out_dir),
         report if isinstance(report, bool) else as_path(report),
     )
-    job = _pipeline.Job(as_path(source), destination, options, force, dry_run, verify, update)
-    return _pipeline.convert(job, progress)
+    job = operation.Job(_source(source), destination, options, force, dry_run, verify, update)
+    return operation.convert(job, progress)
 
 
 def check(source: AnyPath, *, target: str = "mps") -> Report:
     """Say whether `source` is ready for `target` as it is. Reads no tensor data."""
-    from . import _pipeline
+    from ._operations import check as operation
 
-    return _pipeline.check(as_path(source), _options.Options(target))
+    return operation.check(_source(source), _options.Options(target))
 
 
 def inspect(source: AnyPath, *, depth: int = 2) -> Inspection:
     """List what `source` holds: every tensor, and a tree of its contents down to `depth`."""
-    from . import _inspect
+    from ._operations import inspect as operation
 
-    return _inspect.inspect(as_path(source), depth)
+    return operation.inspect(_source(source), depth)
 
 
 def diff(a: AnyPath, b: AnyPath, *, atol: float = 0.0, rtol: float = 0.0) -> Diff:
     """Compare two checkpoints tensor by tensor. Values match within `atol + rtol * abs(a)`."""
-    from . import _diff
+    from ._operations import diff as operation
 
-    return _diff.diff(as_path(a), as_path(b), atol, rtol)
+    return operation.diff(_source(a), _source(b), atol, rtol)
 
 
 def load(
@@ -110,9 +112,16 @@ def load(
 
     As with `torch.load`, `weights_only=False` lets the file run any code.
     """
-    from ._runtime import load as runtime
+    from ._operations import load as operation
+    from ._runtime.loading import choose_device
 
-    chosen = runtime.choose_device(device)
+    chosen = choose_device(device)
     target = target or ("mps" if chosen.type == "mps" else "cpu")
     options = _options.Options(target, on_overflow=on_overflow, state_dict=state_dict)
-    return runtime.load(as_path(source), chosen, options, weights_only)
+    return operation.load(_source(source), chosen, options, weights_only)
+
+
+def _source(given: AnyPath) -> Source:
+    from ._trees.source import Source
+
+    return Source.named(given)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
-from ._dtypes import BY_NAME, DType
 from ._errors import bad_option
-from ._targets import TARGETS
+from ._tables.dtypes import BY_NAME, DType
+from ._tables.targets import TARGETS
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 
@@ -35,10 +35,9 @@ class Options:
     max_shard_size: int | None = None
 
     def __post_init__(self) -> None:
-        _choose("--target", self.target, TARGETS)
-        _choose("--format", self.format or "pt", ("pt", "safetensors"))
-        _choose("--on-overflow", self.on_overflow, ("error", "clamp", "inf"))
-        _choose("--dtype", self.dtype or "float32", ("float32", "float16", "bfloat16"))
+        check_choice("--target", self.target, TARGETS)
+        check_choice("--on-overflow", self.on_overflow, ("error", "clamp", "inf"))
+        check_choice("--dtype", self.dtype or "float32", ("float32", "float16", "bfloat16"))
         if self.keep and not self.dtype:
             raise bad_option(
                 "--keep names exceptions to --dtype. Give --dtype too, or drop --keep."
@@ -47,11 +46,15 @@ class Options:
             raise bad_option("--max-shard-size writes safetensors. Leave out --format pt.")
 
     @property
+    def clamps(self) -> bool:
+        return self.on_overflow == "clamp"
+
+    @property
     def wanted_dtype(self) -> DType | None:
         return BY_NAME[self.dtype] if self.dtype else None
 
 
-def _choose(flag: str, value: str, choices: Collection[str]) -> None:
+def check_choice(flag: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
         raise bad_option(f"{flag} cannot be {value!r}. Use one of: {', '.join(choices)}.")
 

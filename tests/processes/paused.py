@@ -10,8 +10,8 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from ckptconv import _pipeline
 from ckptconv._cli import main
+from ckptconv._operations import steps
 
 POINT = sys.argv.pop(1)
 seen = set()
@@ -24,12 +24,12 @@ def reach(point):
         os.read(0, 1)
 
 
-def write_parts(parts, file, clamp, advance, real=_pipeline.write_parts):
+def write_sections(sections, file, clamp, advance, real=steps.write_sections):
     def step(size):
         reach("writing")
         advance(size)
 
-    real(parts, file, clamp, step)
+    real(sections, file, clamp, step)
 
 
 def fsync(handle, real=os.fsync):
@@ -55,7 +55,7 @@ def shutdown(pool, *arguments, real=ThreadPoolExecutor.shutdown, **options):
     real(pool, *arguments, **options)
 
 
-_pipeline.write_parts, os.fsync, os.replace, shutil.rmtree = write_parts, fsync, replace, rmtree
+steps.write_sections, os.fsync, os.replace, shutil.rmtree = write_sections, fsync, replace, rmtree
 ThreadPoolExecutor.shutdown = shutdown
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 main()

@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from .. import _dtypes as dtypes
-from .. import _limits as limits
-from .._dtypes import DType
 from .._errors import damaged, unsupported
 from .._pickles.nodes import Call, Dict, Global, Node, Pickle, Tuple, text_of
 from .._pickles.parser import parse
 from .._streaming.blobs import Blob
 from .._streaming.files import Files
+from .._tables import dtypes, limits
+from .._tables.dtypes import DType
 from . import inline
-from .model import Checkpoint
+from .checkpoint import Checkpoint
 from .structure import device_of, fields, tensor_in
-from .tensors import Shell, Subclassed, Tensor, dimensions
+from .tensors import StoragelessTensor, Subclassed, Tensor, dimensions
 
 _DILL_TYPES = {
     name: name
@@ -24,7 +23,7 @@ _DILL_TYPES = {
 } | {name: name for name in ("list", "object", "range", "set", "slice", "str", "tuple", "type")}
 _DILL_TYPES |= {f"{name.title()}Type": name for name in _DILL_TYPES}
 _DILL_TYPES |= {"FrozenSetType": "frozenset", "BooleanType": "bool"}
-_SPARSE_PARTS = {
+_SPARSE_COMPONENTS = {
     "sparse_coo": ("indices", "values"),
     "sparse_csr": ("crow_indices", "col_indices", "values"),
     "sparse_bsr": ("crow_indices", "col_indices", "values"),
@@ -116,13 +115,15 @@ def _quantized(func: Global, args: Tuple) -> Node:
     return tensor
 
 
-def _composite(func: Global, args: Tuple, layout: str, parts: dict[str, Node], shape: Node) -> Node:
-    values = tensor_in(parts["values"])
+def _composite(
+    func: Global, args: Tuple, layout: str, components: dict[str, Node], shape: Node
+) -> Node:
+    values = tensor_in(components["values"])
     if values is None:
         raise damaged(f"a {layout} tensor has no values")
-    shell = Shell(func, args, layout, values.dtype, dimensions(shape))
-    shell.parts = parts
-    return shell
+    tensor = StoragelessTensor(func, args, layout, values.dtype, dimensions(shape))
+    tensor.components = components
+    return tensor
 
 
 def _sparse(func: Global, args: Tuple) -> Node:
@@ -130,7 +131,7 @@ def _sparse(func: Global, args: Tuple) -> Node:
     layout, data = args
     name = text_of(layout.args[0]) if type(layout) is Call and layout.args else None
     name = (name or getattr(layout, "full", "")).removeprefix("torch.")
-    labels = _SPARSE_PARTS.get(name, ())
+    labels = _SPARSE_COMPONENTS.get(name, ())
     if not labels or type(data) is not Tuple or len(data) <= len(labels):
         raise unsupported("a sparse tensor has an unknown layout")
     return _composite(func, args, name, dict(zip(labels, data, strict=False)), data[len(labels)])
@@ -138,24 +139,24 @@ def _sparse(func: Global, args: Tuple) -> Node:
 
 def _nested(func: Global, args: Tuple) -> Node:
     _expect(func, args, 4)
-    parts = dict(zip(("values", "sizes", "strides", "offsets"), args, strict=True))
-    return _composite(func, args, "nested", parts, ())
+    components = dict(zip(("values", "sizes", "strides", "offsets"), args, strict=True))
+    return _composite(func, args, "nested", components, ())
 
 
 def _meta(func: Global, args: Tuple) -> Node:
     _expect(func, args, 4)
-    shell = Shell(func, args, "meta", _dtype(args[0]), dimensions(args[1]))
-    shell.location = shell.device = "meta"
-    return shell
+    tensor = StoragelessTensor(func, args, "meta", _dtype(args[0]), dimensions(args[1]))
+    tensor.location = tensor.device = "meta"
+    return tensor
 
 
 def _wrapper(func: Global, args: Tuple) -> Node:
     _expect(func, args, 8)
-    shell = Shell(func, args, "wrapper", _dtype(args[1]), dimensions(args[2]))
-    shell.location = device_of(args[6]) or text_of(args[6]) or "cpu"
-    if shell.location == "meta":
-        shell.device = "meta"
-    return shell
+    tensor = StoragelessTensor(func, args, "wrapper", _dtype(args[1]), dimensions(args[2]))
+    tensor.location = device_of(args[6]) or text_of(args[6]) or "cpu"
+    if tensor.location == "meta":
+        tensor.device = "meta"
+    return tensor
 
 
 def _from_cpu_tensor(func: Global, args: Tuple) -> Node:
@@ -223,7 +224,7 @@ class TorchDialect:
         if blob is None:
             raise damaged("a storage has no data")
         inner = self.context.open_nested(blob)
-        if inner.format not in ("legacy", "zip", "tar"):
+        if not inner.format.from_torch_save:
             raise damaged("a storage's data is not a torch stream")
         self._nested_names |= inner.names
         return inner.root
@@ -242,7 +243,7 @@ class TorchDialect:
         inner = self.calls[maker.full](maker, inner_args) if maker.full in self.calls else None
         if inner is None:
             inner = Call(maker, inner_args)
-        elif type(inner) not in (Tensor, Shell):
+        elif type(inner) not in (Tensor, StoragelessTensor):
             raise unsupported("a tensor subclass is built in an unknown way")
         return Subclassed(func, cls, inner, state)
 

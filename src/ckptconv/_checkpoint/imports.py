@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .. import _dtypes as dtypes
+from .._tables import dtypes
 
 _REBUILD: tuple[str, ...]
 _REBUILD = ("parameter", "parameter_with_state", "qtensor", "tensor", "tensor_v2", "tensor_v3")

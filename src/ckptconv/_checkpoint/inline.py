@@ -6,13 +6,13 @@ import codecs
 import math
 from collections.abc import Iterator
 
-from .. import _limits as limits
-from .._dtypes import BY_NUMPY, FLOAT32, FLOAT64, DType
 from .._errors import damaged, unsupported
 from .._pickles.nodes import Call, Node, Payload, Py2Str, Tuple, text_of
 from .._streaming.blobs import Blob
 from .._streaming.files import Files
-from .._streaming.parts import row_major
+from .._streaming.sections import row_major
+from .._tables import limits
+from .._tables.dtypes import BY_NUMPY, FLOAT32, FLOAT64, DType
 from .structure import state_of
 from .tensors import Storage, Tensor, dimensions
 

@@ -1,50 +1,39 @@
-"""The one shape that every reader returns."""
+"""All that a source yields: its parts, and the files that come with them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .._pickles.nodes import Built, Node, Pickle
 from .._streaming.blobs import Blob
+from .._tables.formats import Format
+from .checkpoint import Checkpoint
 
 
 @dataclass(eq=False)
 class Shards:
-    """What a sharded model has besides its tensors."""
+    """How a part's tensors were spread over files."""
 
     index_name: str
     index: dict[str, object]
-    format: str  # of the shards: "pt" or "safetensors"
+    format: Format  # of the files
     home: dict[int, str]  # by the id of a tensor, its shard's name
-    files: dict[str, Blob]  # the rest of the folder
-    left_out: list[str]
 
 
 @dataclass(eq=False)
-class Checkpoint:
-    format: str  # zip, legacy, tar, pickle, torchscript, safetensors or sharded
-    pickles: dict[str, Pickle]  # "data", and in TorchScript "constants"
-    members: dict[str, Blob] = field(default_factory=dict)  # the rest of a zip archive
-    metadata: dict[str, str] = field(default_factory=dict)  # safetensors' __metadata__
-    wrapping: list[str] = field(default_factory=list)  # what torch.load could not see through
+class Part:
+    """Tensors that share one set of names, and so go through the passes together.
+
+    Shards are scanned into one flat catalogue of their tensors, and their own graphs let go.
+    Whatever crosses shards is settled there: a pattern, a name collision, a weight's scale.
+    """
+
+    checkpoint: Checkpoint
     shards: Shards | None = None
 
-    @property
-    def root(self) -> Node:
-        return self.pickles["data"].root
 
-    @property
-    def names(self) -> set[str]:
-        return {name for pickle in self.pickles.values() for name in pickle.names}
-
-
-class Archive(Built):
-    """A whole checkpoint that a pickle holds as a bytes value."""
-
-    __slots__ = ("changed", "checkpoint", "original")
-
-    def __init__(self, checkpoint: Checkpoint, original: Node) -> None:
-        self.checkpoint = checkpoint
-        self.original = original
-        self.changed = False
-        self.steps = ()
+@dataclass(eq=False)
+class Model:
+    format: Format
+    parts: list[Part]
+    files: dict[str, Blob] = field(default_factory=dict)  # to be copied into an output folder
+    left_out: list[str] = field(default_factory=list)

@@ -18,8 +18,8 @@ from .._pickles.nodes import (
     Tuple,
     text_of,
 )
-from .model import Archive, Checkpoint
-from .tensors import AnyTensor, Shell, Storage, Subclassed, Tensor
+from .checkpoint import Archive, Checkpoint
+from .tensors import AnyTensor, Storage, StoragelessTensor, Subclassed, Tensor
 
 _PARAMETER_CALLS = {
     "torch._utils._rebuild_parameter",
@@ -161,7 +161,7 @@ def _wrapped(node: Node) -> Node:
 def tensor_in(node: Node) -> AnyTensor | None:
     """The tensor that a node stands for, seen through Parameter and the like."""
     for _ in range(4):
-        if type(node) is Tensor or type(node) is Shell:
+        if type(node) is Tensor or type(node) is StoragelessTensor:
             return node
         node = _wrapped(node)
     return None
@@ -215,8 +215,8 @@ def _own_groups(node: Built) -> list[Group]:
     if type(node) is Tensor:
         parts = {"hooks": node.hooks, "quantizer": node.quantizer}
         return [_labelled(parts)] if node.hooks or node.quantizer else []
-    if type(node) is Shell:
-        return [_labelled(node.parts)]
+    if type(node) is StoragelessTensor:
+        return [_labelled(node.components)]
     if type(node) is Subclassed:
         return [Group([node.inner, node.cls], Role.INNER), *_state_groups(node, node.state)]
     if type(node) is Archive:

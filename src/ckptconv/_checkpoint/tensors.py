@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from .. import _limits as limits
-from .._dtypes import PACKED, DType
 from .._errors import damaged
 from .._pickles.nodes import Built, Global, Node, State, Tuple
-from .._streaming.blobs import Blob
-from .._streaming.parts import Stats, Stream, View, merge
-
-NO_DATA = Blob.of(b"")
+from .._streaming.blobs import NO_DATA, Blob
+from .._streaming.sections import Stats, Stream, View, merge
+from .._tables import limits
+from .._tables.dtypes import PACKED, DType
 
 
 class Storage(Built):
@@ -43,7 +41,7 @@ class Storage(Built):
         return self.whole
 
 
-class Record(Built):
+class OutputStorage(Built):
     """A storage in the output."""
 
     __slots__ = ("dtype", "location", "shared", "streams", "untyped")
@@ -61,7 +59,7 @@ class Tensor(Built):
     """A strided view of a storage.
 
     `storage`, `offset` and `dtype` always describe the source. Passes set `target` and `device`;
-    the writer's plan sets `record`, `record_offset` and `streams`.
+    the writer's plan sets `output_storage`, `output_offset` and `streams`.
     """
 
     __slots__ = (
@@ -72,10 +70,10 @@ class Tensor(Built):
         "hooks",
         "neg",
         "offset",
+        "output_offset",
+        "output_storage",
         "path",
         "quantizer",
-        "record",
-        "record_offset",
         "requires_grad",
         "shape",
         "storage",
@@ -84,8 +82,8 @@ class Tensor(Built):
         "target",
     )
     layout = "strided"
-    record: Record
-    record_offset: int
+    output_storage: OutputStorage
+    output_offset: int
 
     def __init__(
         self, storage: Node, offset: Node, shape: Node, stride: Node, dtype: DType | None = None
@@ -152,20 +150,20 @@ class Tensor(Built):
         return merge(stream.stats for stream in self.streams)
 
 
-class Shell(Built):
+class StoragelessTensor(Built):
     """A tensor with no storage of its own: sparse, nested, meta, or a wrapper subclass.
 
-    `parts` names the tensors inside it. One without parts has its dtype among its arguments.
+    `components` names the tensors inside it. With none, its dtype is among its arguments.
     """
 
     __slots__ = (
         "args",
+        "components",
         "device",
         "dtype",
         "func",
         "layout",
         "location",
-        "parts",
         "shape",
         "target",
     )
@@ -179,7 +177,7 @@ class Shell(Built):
         self.dtype = self.target = dtype
         self.shape = shape
         self.location = self.device = "cpu"
-        self.parts: dict[str, Node] = {}
+        self.components: dict[str, Node] = {}
         self.steps = ()
 
 
@@ -196,7 +194,7 @@ class Subclassed(Built):
         self.steps = ()
 
 
-AnyTensor: TypeAlias = Tensor | Shell
+AnyTensor: TypeAlias = Tensor | StoragelessTensor
 
 
 def dimensions(node: Node) -> tuple[int, ...]:

@@ -6,8 +6,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .. import _limits as limits
 from .._pickles.nodes import Built, Call, Dict, Global, Node, text_of
+from .._tables import limits
 from .structure import Role, device_of, groups, tensor_in
 from .tensors import Tensor
 

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from .. import _limits as limits
 from .._errors import OptionError
 from .._pickles.nodes import Dict, Node, text_of
-from .model import Archive
+from .._tables import limits
+from .checkpoint import Archive
 from .structure import (
     Role,
     attributes,
@@ -72,52 +72,71 @@ def _is_whole_module(node: Node) -> bool:
     return is_script_object(node) or is_module(node) or compiled_module(node) is not None
 
 
-def _candidates(node: Node, budget: limits.Budget) -> list[tuple[str, Node]]:
+def _candidates(node: Node, budget: limits.Budget) -> dict[str, Node]:
     """Averaged weights under other names come last: they are rivals, and are never chosen."""
     held = values_of(entries(node))
     averaged = [key for key in held if "ema" in key and _EMA.search(key)][:4]
-    return [
-        (key, held[key])
+    return {
+        key: held[key]
         for key in dict.fromkeys((*_WRAPPER_KEYS, *averaged))
         if key in held
         and tensor_in(held[key]) is None
         and next(_tensor_sites(held[key], budget), None) is not None
-    ]
+    }
 
 
 def find_weights(
     root: Node, path: str, budget: limits.Budget, script: ScriptFields, descend: bool = True
 ) -> Weights:
-    weights, node = Weights(path), root
-    seen: set[int] = set()
-    while descend and not _is_whole_module(node) and id(node) not in seen and len(seen) < 16:
-        seen.add(id(node))
-        found = _candidates(node, budget)
-        known = (c for c in found if c[0] in _WRAPPER_KEYS)
-        chosen = next((c for c in known if c[0] != "ema" or _is_whole_module(c[1])), None)
-        if chosen is None:
-            break
-        weights.rivals += [join(weights.path, key) for key, held in found if held is not chosen[1]]
-        weights.other_values += _other_entries(weights.path, node, chosen[1])
-        weights.path, node = join(weights.path, chosen[0]), chosen[1]
-
+    weights = Weights(path)
+    node = _descend(weights, root, budget) if descend else root
     items = entries(node)
     if _is_whole_module(node):
         _add_module(weights, node, script)
     elif items is not None and all(tensor_in(value) is not None for value in items[1::2]):
-        for at, value in enumerate(items[1::2]):
-            if (held := tensor_in(value)) is not None:
-                weights.add(key_text(items[2 * at], at), held)
+        _add_state_dict(weights, items)
     else:
-        for site, tensor in _tensor_sites(node, budget):
-            if site.holder is items:
-                weights.add(key_text(items[site.at - 1], site.at // 2), tensor)
-            else:
-                weights.add(unquoted(site.path or path.rpartition(".")[2]) or "tensor", tensor)
-                if _INTERNAL.search(site.path):
-                    weights.uncertain.append(join(weights.path, site.path))
-        weights.other_values += _other_entries(weights.path, node, node)
+        _add_every_tensor(weights, node, budget, lone_name=path.rpartition(".")[2])
     return weights
+
+
+def _descend(weights: Weights, node: Node, budget: limits.Budget) -> Node:
+    """Follow the keys that people keep weights under, noting what is passed over."""
+    seen: set[int] = set()
+    while not _is_whole_module(node) and id(node) not in seen and len(seen) < 16:
+        seen.add(id(node))
+        found = _candidates(node, budget)
+        key = next((key for key, held in found.items() if _may_be_chosen(key, held)), None)
+        if key is None:
+            break
+        rivals = (other for other, held in found.items() if held is not found[key])
+        weights.rivals += [join(weights.path, other) for other in rivals]
+        weights.other_values += _other_entries(weights.path, node, found[key])
+        weights.path, node = join(weights.path, key), found[key]
+    return node
+
+
+def _may_be_chosen(key: str, held: Node) -> bool:
+    return key in _WRAPPER_KEYS and (key != "ema" or _is_whole_module(held))
+
+
+def _add_state_dict(weights: Weights, items: Dict) -> None:
+    for at, value in enumerate(items[1::2]):
+        if (tensor := tensor_in(value)) is not None:
+            weights.add(key_text(items[2 * at], at), tensor)
+
+
+def _add_every_tensor(weights: Weights, node: Node, budget: limits.Budget, lone_name: str) -> None:
+    """Each under its path. `lone_name` is for a `node` that is itself a tensor."""
+    items = entries(node)
+    for site, tensor in _tensor_sites(node, budget):
+        if site.holder is items:
+            weights.add(key_text(items[site.at - 1], site.at // 2), tensor)
+            continue
+        weights.add(unquoted(site.path or lone_name) or "tensor", tensor)
+        if _INTERNAL.search(site.path):
+            weights.uncertain.append(join(weights.path, site.path))
+    weights.other_values += _other_entries(weights.path, node, node)
 
 
 def _other_entries(path: str, node: Node, chosen: Node) -> list[str]:

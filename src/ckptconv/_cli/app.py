@@ -2,7 +2,6 @@
 
 import sys
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -116,12 +115,16 @@ def convert(
 
     Exits 0 when it is written, 1 when something blocks it, and 2 on failure.
     """
-    from .. import _batch, _pipeline
-    from .._destination import Destination, Sources, choose_destination
+    from .._operations import batch
+    from .._operations import convert as operation
+    from .._operations.destination import Destination, choose_destination
+    from .._operations.protection import ProtectedSources
+    from .._trees.source import Source
 
     printer = Printer(as_json, quiet)
     with printer.failures(None if len(sources) > 1 else sources[0]):
-        batch = len(sources) > 1 or _batch.is_search(as_path(sources[0]))
+        given = [*map(Source.named, sources)]
+        many = batch.is_batch(given)
         options = Options(
             target=target,
             format=format,
@@ -138,8 +141,8 @@ def convert(
         )
         top = None if out_dir is None else as_path(out_dir)
         record = not no_report if report is None else as_path(report)
-        found = _batch.find_sources([*map(as_path, sources)], top)
-        if batch and (output is not None or report):
+        found = batch.find_sources(given, top)
+        if many and (output is not None or report):
             raise bad_option(
                 "-o and --report take one source, and a folder without a shard index is searched "
                 "for many. Name one file, or use --out-dir."
@@ -147,23 +150,23 @@ def convert(
         if report and no_report:
             raise bad_option("Give --report or --no-report, not both.")
 
-        def choose(item: _batch.Found) -> Destination:
+        def choose(item: batch.Found) -> Destination:
             folder = top and top / (item.within or "")
-            return choose_destination(item.path, options, output, folder, record)
+            return choose_destination(item.source, options, output, folder, record)
 
-        assigned, passed = _batch.assign(found, choose)
+        assigned, passed = batch.assign(found, choose)
     if passed and not quiet:
-        names = terminal.some([str(path) for path in passed], 3)
+        names = terminal.some([str(source) for source in passed], 3)
         what = terminal.count(len(passed), "earlier output")
         terminal.show([terminal.Line(f"Passed over {what}: {names}", wrap=2)], sys.stderr)
 
-    protected = Sources(source for source, _ in assigned)
+    protected = ProtectedSources(source for source, _ in assigned)
     tasks = []
     for source, destination in assigned:
-        job = _pipeline.Job(source, destination, options, force, dry_run, verify, update)
+        job = operation.Job(source, destination, options, force, dry_run, verify, update)
         text = partial(conversion_text, report_path=destination.report)
-        tasks.append(Task(source, partial(_pipeline.convert, job, sources=protected), text))
-    raise typer.Exit(run_tasks(tasks, jobs, printer, batch, checking=False))
+        tasks.append(Task(source, partial(operation.convert, job, protected=protected), text))
+    raise typer.Exit(run_tasks(tasks, jobs, printer, many, checking=False))
 
 
 @app.command()
@@ -178,18 +181,21 @@ def check(
 
     Exits 0 when it is, 1 when it is not, and 2 on failure.
     """
-    from .. import _batch, _pipeline
+    from .._operations import batch
+    from .._operations import check as operation
+    from .._trees.source import Source
 
     printer = Printer(as_json, quiet)
     with printer.failures(None if len(sources) > 1 else sources[0]):
-        batch = len(sources) > 1 or _batch.is_search(as_path(sources[0]))
+        given = [*map(Source.named, sources)]
+        many = batch.is_batch(given)
         options = Options(target)
-        paths = [item.path for item in _batch.find_sources([*map(as_path, sources)])]
+        found = [item.source for item in batch.find_sources(given)]
 
-    def task(path: Path) -> Task:
-        return Task(path, lambda _: _pipeline.check(path, options), check_text)
+    def task(source: Source) -> Task:
+        return Task(source, lambda _: operation.check(source, options), check_text)
 
-    raise typer.Exit(run_tasks([*map(task, paths)], jobs, printer, batch, checking=True))
+    raise typer.Exit(run_tasks([*map(task, found)], jobs, printer, many, checking=True))
 
 
 @app.command()

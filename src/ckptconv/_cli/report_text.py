@@ -8,23 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .._report import Change, Finding, Report
+from .._tables.findings import CHANGES, FINDINGS
 from .terminal import Line, count, some, table
 
 _ROWS = 5
 _COLOURS = {"blocker": "red", "warning": "yellow", "note": "blue"}
-_MEASURED: tuple[str, ...]
-_MEASURED = ("overflow", "underflow", "large-integers", "device-string")
-_MEASURED += ("script-literal", "script-range")
 _ALWAYS_THERE = ("torch.", "numpy.", "builtins.", "collections.", "copyreg.", "pathlib.")
-_NOUNS = {
-    "device": "device tag",
-    "type": "type name",
-    "class": "class name",
-    "code": "code literal",
-    "buffer": "tensor",
-    "config": "setting",
-    "container": "container",
-}
 
 
 def _dtype_rows(changes: list[Change]) -> list[Line]:
@@ -51,7 +40,7 @@ def _changes(changes: list[Change]) -> Iterator[Line]:
             continue
         paths = [change.path for change in group if change.path != "."]
         where = f" ({some(paths, 1)})" if paths else ""
-        yield Line(f": {count(len(group), _NOUNS.get(kind, 'name'))}{where}", f"  {label}", wrap=4)
+        yield Line(f": {count(len(group), CHANGES.get(kind, 'name'))}{where}", f"  {label}", wrap=4)
     if len(groups) > 12:
         yield Line(f"  and {len(groups) - 12:,} more kinds")
 
@@ -59,7 +48,7 @@ def _changes(changes: list[Change]) -> Iterator[Line]:
 def findings_text(findings: list[Finding]) -> Iterator[Line]:
     groups: dict[tuple[str, str, str], list[Finding]] = {}
     for finding in findings:
-        message = "" if finding.code in _MEASURED else finding.message
+        message = "" if FINDINGS[finding.code].varies else finding.message
         groups.setdefault((finding.severity, finding.code, message), []).append(finding)
     for (severity, code, _), group in list(groups.items())[:20]:
         first, head = group[0], f"{severity}[{code}]"
@@ -76,19 +65,13 @@ def findings_text(findings: list[Finding]) -> Iterator[Line]:
 
 
 def _load_line(report: Report) -> str:
+    from .._writers import writer_named
+    from .._writers.writer import Loading
+
     path = json.dumps(report.output, ensure_ascii=False)
-    if report.output_format == "sharded":
-        return f"transformers.AutoModel.from_pretrained({path})"
-    if report.output_format == "pickle":
-        return f'pickle.load(open({path}, "rb"))'
     on_cpu = report.target == "cpu" or any(f.code == "rng-state" for f in report.findings)
-    if report.output_format == "safetensors":
-        device = "" if on_cpu else ', device="mps"'
-        return f"safetensors.torch.load_file({path}{device})"
-    options = "" if on_cpu or not report.ready else ', map_location="mps"'
-    if report.output_format == "torchscript":
-        return f"torch.jit.load({path}{options})"
-    return f"torch.load({path}{options}{'' if report.weights_only else ', weights_only=False'})"
+    loading = Loading(path, None if on_cpu else report.target, report.ready, report.weights_only)
+    return writer_named(str(report.output_format)).load_line(loading)
 
 
 def _needs(report: Report) -> Iterator[Line]:

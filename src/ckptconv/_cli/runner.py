@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import typer
@@ -23,6 +22,8 @@ from .terminal import Line
 
 if TYPE_CHECKING:
     from collections.abc import Generator
+
+    from .._trees.source import Source
 
 Progress = Callable[[int, int], None]
 Outcome = Report | CheckpointError
@@ -57,7 +58,7 @@ class Printer:
 
 @dataclass(frozen=True)
 class Task:
-    source: Path
+    source: Source
     run: Callable[[Progress], Report]
     text: Callable[[Report], Iterable[Line]]
 
@@ -76,10 +77,7 @@ class _Bar:
         if visible and sys.stderr is not None and sys.stderr.isatty():
             from tqdm import tqdm
 
-            from .._formats.detect import anchor
-            from .._provenance import stamps
-
-            self._sizes = [sum(s[0] for s in stamps(anchor(t.source)).values()) for t in tasks]
+            self._sizes = [sum(s[0] for s in t.source.stamps().values()) for t in tasks]
             self._shown = [0] * len(tasks)
             tqdm.set_lock(threading.RLock())  # its default lock starts a helper process on a Mac
             self._bar = tqdm(total=sum(self._sizes), unit="B", unit_scale=True, leave=False)

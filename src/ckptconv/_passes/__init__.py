@@ -1,1 +1,54 @@
-"""Edits to a checkpoint's description. A pass never opens a file or reads tensor data."""
+"""Edits to a checkpoint's description, and findings about it. No pass reads tensor data.
+
+Each pass is a function of a Conversion, and decides for itself whether it applies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from . import (
+    archives,
+    buffers,
+    cast,
+    config,
+    devices,
+    drop,
+    reshape,
+    script,
+    select,
+    source_warnings,
+    spare,
+    state_dict,
+    strip_prefix,
+    target_rules,
+    values,
+)
+from .conversion import Conversion
+
+PASSES: tuple[Callable[[Conversion], None], ...] = (
+    # These need the whole source.
+    source_warnings.report_source,
+    spare.choose_spared,
+    strip_prefix.find_wrappers,
+    # These cut content away, so that it cannot block what is kept.
+    reshape.refuse_to_cut_code,
+    drop.drop,
+    select.select,
+    state_dict.extract_state_dict,
+    reshape.take_stock,
+    strip_prefix.strip_prefix,
+    # These edit what is left.
+    cast.cast,
+    cast.record_casts,
+    devices.move_tensors,
+    values.rewrite_values,
+    buffers.unregistered_tensors,
+    script.rewrite_scripts,
+    archives.mark_changed,
+    # These look at the result.
+    target_rules.apply_target_rules,
+    strip_prefix.note_prefixes,
+    config.update_config,
+    config.check_config_beside,
+)

@@ -18,8 +18,8 @@ from .._checkpoint.structure import (
 from .._checkpoint.tensors import AnyTensor, Tensor
 from .._checkpoint.walk import Site, is_container, join
 from .._pickles.nodes import Call, Dict, Global, Node, Tuple
+from .conversion import Conversion
 from .devices import is_rng_state
-from .plan import Plan
 
 _UNSAVED = "_non_persistent_buffers_set"
 _YOLO_MODULES = ("models.yolo.", "ultralytics.nn.modules.")
@@ -28,14 +28,16 @@ _BY_FLAG = "Convert with --register-buffers."
 _ERROR = '"Placeholder storage has not been allocated on MPS device"'
 
 
-def _modules(plan: Plan) -> list[tuple[Site, Dict]]:
-    found = {id(site.node): site for site in reversed(plan.index.calls) if site.node.steps}
+def _modules(conversion: Conversion) -> list[tuple[Site, Dict]]:
+    found = {
+        id(site.node): site for site in reversed(conversion.inventory.calls) if site.node.steps
+    }
     sites = (site for site in reversed(found.values()) if is_module(site.node))
     return [(site, state) for site in sites if (state := attributes(site.node)) is not None]
 
 
-def unregistered_tensors(plan: Plan) -> None:
-    modules = _modules(plan)
+def unregistered_tensors(conversion: Conversion) -> None:
+    modules = _modules(conversion)
     parameters = {
         tensor_in(value)
         for _, state in modules
@@ -56,23 +58,30 @@ def unregistered_tensors(plan: Plan) -> None:
             if not is_left_behind(value, path):
                 items = value if isinstance(value, list) else entries(value) or []
                 if any(is_left_behind(i, path) for i in items[:1000]):
-                    _note(plan, path, "holds tensors in a list or dict", _IN_CODE)
+                    _note(conversion, path, "holds tensors in a list or dict", _IN_CODE)
             elif _is_hidden_by_class(class_of(site.node), name):
-                _note(plan, path, "is a tensor that its class keeps from being a buffer", _IN_CODE)
+                _note(
+                    conversion,
+                    path,
+                    "is a tensor that its class keeps from being a buffer",
+                    _IN_CODE,
+                )
             else:
                 movable.append(name)
         if not movable:
             continue
         # Shallow copies of a module share one table, where their attributes would collide.
         alone = tables[id(values_of(state).get("_buffers"))] == 1
-        if plan.options.register_buffers and alone and _register(state, movable):
+        if conversion.options.register_buffers and alone and _register(state, movable):
             for name in movable:
-                plan.change("buffer", join(site.path, name), "attribute", "non-persistent buffer")
-                _note_new_buffer(plan, join(site.path, name), class_of(site.node))
+                conversion.change(
+                    "buffer", join(site.path, name), "attribute", "non-persistent buffer"
+                )
+                _note_new_buffer(conversion, join(site.path, name), class_of(site.node))
         else:
-            advice = _IN_CODE if plan.options.register_buffers else _BY_FLAG
+            advice = _IN_CODE if conversion.options.register_buffers else _BY_FLAG
             for name in movable:
-                _note(plan, join(site.path, name), "is a tensor but not a buffer", advice)
+                _note(conversion, join(site.path, name), "is a tensor but not a buffer", advice)
 
 
 def _is_hidden_by_class(cls: str, name: str) -> bool:
@@ -81,28 +90,25 @@ def _is_hidden_by_class(cls: str, name: str) -> bool:
     return is_head and name in ("stride", "strides", "anchors")
 
 
-def _note_new_buffer(plan: Plan, path: str, cls: str) -> None:
+def _note_new_buffer(conversion: Conversion, path: str, cls: str) -> None:
     if not cls.startswith("torch.nn."):
-        plan.find(
+        conversion.find(
             "buffer-may-be-hidden",
-            "note",
             path,
             "This is now a buffer. If the module's class body sets an attribute of the same name, "
             "Python will find that one instead.",
-            "Read it once after loading. If it is not the tensor, leave out --register-buffers.",
         )
 
 
-def _note(plan: Plan, path: str, what: str, advice: str) -> None:
-    if not plan.target.is_accelerator:
+def _note(conversion: Conversion, path: str, what: str, advice: str) -> None:
+    if not conversion.target.is_accelerator:
         return
-    plan.find(
+    conversion.find(
         "unregistered-tensor",
-        "note",
         path,
         f'This attribute {what}, so model.to("mps") leaves it on the CPU. If the model uses it, '
         f"that gives {_ERROR}.",
-        f'{advice} Or load with map_location="mps", which moves every tensor.',
+        first=advice,
     )
 
 

@@ -4,61 +4,59 @@ from __future__ import annotations
 
 import itertools
 import json
-from pathlib import Path
 from typing import Any
 
 from .._errors import ReadError
-from .._formats.sharded import CONFIG, is_other_copy, read_json
+from .._readers.sharded import CONFIG, is_other_copy, read_json
 from .._streaming.blobs import Blob
 from .._streaming.files import reading
-from .plan import Plan
+from .conversion import Conversion
 
 
-def update_config(plan: Plan) -> None:
+def update_config(conversion: Conversion) -> None:
     """For a sharded model that stays a folder."""
-    shards = plan.checkpoint.shards
-    if shards is None:
+    model = conversion.model
+    if not conversion.writer.format.is_folder:
         return
-    plan.omitted += shards.left_out
-    for name in itertools.filterfalse(is_other_copy, shards.left_out):
-        plan.find(
+    conversion.omitted += model.left_out
+    for name in itertools.filterfalse(is_other_copy, model.left_out):
+        conversion.find(
             "link-left-out",
-            "warning",
             name,
             "This is a link out of the model's folder, or not a plain file, so it is not copied.",
-            "If the model needs it, put the file itself in the source folder and convert again.",
         )
-    config = read_json(shards.files[CONFIG], CONFIG) if CONFIG in shards.files else {}
-    edits = _retype(config, plan)
+    config = read_json(model.files[CONFIG], CONFIG) if CONFIG in model.files else {}
+    edits = _retype(config, conversion)
     if edits:
-        shards.files[CONFIG] = Blob.of(json.dumps(config, indent=2).encode() + b"\n")
+        model.files[CONFIG] = Blob.of(json.dumps(config, indent=2).encode() + b"\n")
     for path, old, new in edits:
-        plan.change("config", path, old, new)
+        conversion.change("config", path, old, new)
 
 
-def check_config_beside(plan: Plan, source: Path) -> None:
+def check_config_beside(conversion: Conversion) -> None:
     """A model in one file is converted as a file, so its config.json stays as it is."""
-    if plan.checkpoint.shards is not None or not is_other_copy(source.name):
+    source = conversion.source
+    if conversion.part.shards or not is_other_copy(source.path.name):
+        return
+    if (beside := source.beside(CONFIG)) is None:
         return
     try:
         with reading() as files:
-            config = read_json(files.open(source.with_name(CONFIG)), CONFIG)
+            config = read_json(beside.open(files), CONFIG)
     except ReadError:
-        return  # it is absent, or no concern of this conversion
-    for path, old, new in _retype(config, plan):
-        plan.find(
+        return  # it is no concern of this conversion
+    for path, old, new in _retype(config, conversion):
+        conversion.find(
             "config-dtype",
-            "warning",
             path,
             f"The {CONFIG} beside the source says {old}, so from_pretrained would cast back.",
-            f"Copy the model's folder, put the output there as its only weights, under the "
-            f'usual name, and change this to "{new}".',
+            dtype=new,
         )
 
 
-def _retype(config: dict[str, Any], plan: Plan) -> list[tuple[str, str, str]]:
+def _retype(config: dict[str, Any], conversion: Conversion) -> list[tuple[str, str, str]]:
     """Returns the path, the old value and the new value of each edit."""
-    casts = {old.name: new.name for old, new in plan.named_casts.items()}
+    casts = {old.name: new.name for old, new in conversion.named_casts.items()}
     edits, stack = [], [(f"{CONFIG}:", config)]
     while stack:
         path, section = stack.pop()

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 
 from .._checkpoint.tensors import AnyTensor, Tensor
-from .._dtypes import UINT8
 from .._report import Change
-from .plan import Plan
+from .._tables.dtypes import UINT8
+from .conversion import Conversion
 
 _RNG_NAME = re.compile(r"(?<![a-z])p?rng|(random|generator)_?states?(?![a-z_])", re.IGNORECASE)
 _RNG_HINT = re.compile(r"(random|generator|seed|cuda|mps|xpu)[^.]*(\.\d+)*$", re.IGNORECASE)
@@ -24,23 +24,21 @@ def is_rng_state(tensor: AnyTensor, paths: list[str]) -> bool:
     return tensor.shape[0] in _OTHER_RNG_BYTES and any(_RNG_HINT.search(p[-100:]) for p in paths)
 
 
-def move_tensors(plan: Plan) -> None:
-    for tensor, paths in plan.index.tensors.items():
+def move_tensors(conversion: Conversion) -> None:
+    for tensor, paths in conversion.inventory.tensors.items():
         if tensor.location == "meta":
             tensor.device = "meta"
             continue
         if type(tensor) is Tensor and tensor.dtype is UINT8 and is_rng_state(tensor, paths):
-            if plan.target.is_accelerator:
-                plan.find(
+            if conversion.target.is_accelerator:
+                conversion.find(
                     "rng-state",
-                    "note",
                     paths[0],
                     "This looks like a random generator's state, which torch takes only from the "
                     'CPU. map_location="mps" would move it, and set_rng_state would then fail.',
-                    "Load without map_location, or with ckptconv.load, which leaves it on the CPU.",
                 )
         else:
-            tensor.device = plan.device
+            tensor.device = conversion.device
         if tensor.location != "cpu":
             change = Change("device", paths[0], tensor.location, "cpu", tuple(paths[1:]))
-            plan.changes.append(change)
+            conversion.changes.append(change)

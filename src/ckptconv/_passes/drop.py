@@ -8,8 +8,8 @@ from .._checkpoint.structure import Role, is_script_object
 from .._checkpoint.walk import Site, Walk
 from .._errors import bad_option
 from .._pickles.nodes import Node, text_of
+from .conversion import Conversion
 from .patterns import covers, is_inside, matches, no_match
-from .plan import Plan
 
 _BOOKKEEPING = re.compile(
     r"training|_backend|_non_persistent_buffers_set|_is_full_backward_hook"
@@ -17,12 +17,14 @@ _BOOKKEEPING = re.compile(
 )
 
 
-def drop(plan: Plan, flat: bool) -> None:
-    doomed = _find(plan)
-    omitted = _paths_of(plan, doomed)
+def drop(conversion: Conversion) -> None:
+    if not conversion.options.drop:
+        return
+    doomed = _find(conversion)
+    omitted = _paths_of(conversion, doomed)
     removals: dict[int, tuple[list[Node], set[int]]] = {}
     for site in doomed:
-        if not flat and is_script_object(site.parent):
+        if not conversion.flat and is_script_object(site.parent):
             raise bad_option(
                 f"--drop matches {site.path}, which the code of an embedded TorchScript module "
                 "needs. Drop the whole of that module, or use a narrower pattern."
@@ -33,15 +35,15 @@ def drop(plan: Plan, flat: bool) -> None:
             site.holder[site.at] = None
     for holder, pairs in removals.values():
         holder[:] = [node for at, node in enumerate(holder) if at >> 1 not in pairs]
-    plan.omitted += dict.fromkeys(omitted)
+    conversion.omitted += dict.fromkeys(omitted)
 
 
-def _paths_of(plan: Plan, doomed: list[Site]) -> list[str]:
+def _paths_of(conversion: Conversion, doomed: list[Site]) -> list[str]:
     """What is taken out of a shared object is gone under each of that object's paths."""
     paths = [site.path for site in doomed]
-    shared = (site for site in doomed if plan.index.entered.get(id(site.parent), 0) > 1)
+    shared = (site for site in doomed if conversion.inventory.entered.get(id(site.parent), 0) > 1)
     if slots := {(id(site.holder), site.at) for site in shared}:
-        walk = Walk({"": plan.checkpoint.root}, plan.budget, scalars=True)
+        walk = Walk({"": conversion.checkpoint.root}, conversion.budget, scalars=True)
         paths += [site.path for site in walk if (id(site.holder), site.at) in slots]
     return paths
 
@@ -52,13 +54,13 @@ def _is_bookkeeping(site: Site) -> bool:
     return name is not None and _BOOKKEEPING.fullmatch(name) is not None
 
 
-def _find(plan: Plan) -> list[Site]:
+def _find(conversion: Conversion) -> list[Site]:
     """The outermost sites that match."""
-    patterns = plan.options.drop
+    patterns = conversion.options.drop
     used: set[str] = set()
     doomed: list[Site] = []
     paths: list[str] = []
-    for site in Walk({"": plan.checkpoint.root}, plan.budget, scalars=True):
+    for site in Walk({"": conversion.checkpoint.root}, conversion.budget, scalars=True):
         if site.role in (Role.INNER, Role.KEY) or _is_bookkeeping(site):
             continue
         if len(paths) < 20_000:

@@ -10,27 +10,30 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from .._dtypes import FLOAT64, RANGES
-from .plan import Plan
+from .._tables.dtypes import FLOAT64, RANGES
+from .._tables.findings import WARNING
+from .conversion import Conversion
 
 # The printer gives a small float an exponent. Strings are matched only to pass over them.
 _EXTREME = re.compile(r'"[^"\n]*"?|(?<![\w.])(\d+(?:\.\d*)?e[+-]?\d+|\d{5,}\.\d*)')
 
 
-def floats_in(plan: Plan, member: str, code: str) -> Iterator[tuple[str, float]]:
+def floats_in(conversion: Conversion, member: str, code: str) -> Iterator[tuple[str, float]]:
     """Those that are very large or small, each with its member and line."""
     line, counted = 1, 0
     for match in _EXTREME.finditer(code):
-        plan.budget.spend(steps=50 if match[1] else 4)
+        conversion.budget.spend(steps=50 if match[1] else 4)
         if match[1]:
-            plan.budget.spend(text=len(member))
+            conversion.budget.spend(text=len(member))
             line, counted = line + code.count("\n", counted, match.start()), match.start()
             yield f"{member}:{line}", float(match[1])
 
 
-def check_range(plan: Plan, numbers: Iterable[tuple[str, float]], narrowed: bool) -> None:
+def check_range(
+    conversion: Conversion, numbers: Iterable[tuple[str, float]], narrowed: bool
+) -> None:
     """Where nothing was `narrowed`, the model may have run with these numbers all along."""
-    dtype = plan.options.wanted_dtype or plan.target.casts.get(FLOAT64)
+    dtype = conversion.options.wanted_dtype or conversion.target.casts.get(FLOAT64)
     if dtype is None:
         return
     smallest, largest = RANGES[dtype]
@@ -38,12 +41,12 @@ def check_range(plan: Plan, numbers: Iterable[tuple[str, float]], narrowed: bool
         too_large = largest < abs(value) < math.inf
         if too_large or 0 < abs(value) <= smallest / 2:
             effect = "fail or give inf" if too_large else "take it as zero"
-            plan.find(
+            blocks = too_large and narrowed
+            conversion.find(
                 "script-range",
-                "blocker" if too_large and narrowed else "warning",
                 where,
                 f"{abs(value):.3g} does not fit {dtype.name}. An operator may {effect}.",
-                f"Script or trace the model again in {dtype.name}, or take only its weights with "
-                "--state-dict. If the number never meets a tensor, it is harmless"
-                + (": use --best-effort." if too_large and narrowed else "."),
+                severity=None if blocks else WARNING,
+                dtype=dtype.name,
+                then=": use --best-effort" if blocks else "",
             )

@@ -6,21 +6,21 @@ from .._checkpoint.structure import DICT_CLASSES, Role, class_of, entries
 from .._checkpoint.walk import Site, Walk
 from .._checkpoint.weights import unquoted
 from .._pickles.nodes import Call, Dict, Node, Tuple, text_of
+from .conversion import Conversion
 from .patterns import no_match
-from .plan import Plan
 from .strip_prefix import module_versions
 
 
-def select(plan: Plan, wanted: str) -> None:
-    plan.selected = wanted
-    if wanted == ".":
+def select(conversion: Conversion) -> None:
+    wanted = conversion.selected = conversion.options.select
+    if wanted is None or wanted == ".":
         return
     wanted = wanted.removesuffix(".")
-    pickle = plan.checkpoint.pickles["data"]
+    pickle = conversion.checkpoint.pickles["data"]
     near: Site | None = None
     mapping: Site | None = None
     paths: list[str] = []
-    for site in Walk({"": pickle.root}, plan.budget, scalars=True):
+    for site in Walk({"": pickle.root}, conversion.budget, scalars=True):
         if site.role is Role.KEY:
             continue
         if site.path == wanted:
@@ -39,7 +39,7 @@ def select(plan: Plan, wanted: str) -> None:
         pickle.root = _under_prefix(mapping.parent, key[: len(key) - rest])
     else:
         raise no_match("--select", wanted, paths)
-    plan.path = wanted
+    conversion.path = wanted
 
 
 def _without(prefix: str, items: Dict) -> Dict:

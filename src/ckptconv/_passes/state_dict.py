@@ -5,34 +5,44 @@ from __future__ import annotations
 import bisect
 import shlex
 
-from .._checkpoint.index import shown
-from .._checkpoint.tensors import AnyTensor, Shell, Tensor
+from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.inventory import shown
+from .._checkpoint.tensors import AnyTensor, Tensor
 from .._checkpoint.weights import Weights, find_weights
 from .._errors import OptionError
 from .._pickles.nodes import Dict, Pickle
+from .._tables.formats import ZIP
 from .._torchscript.classes import saved_fields
+from .conversion import Conversion
 from .patterns import is_inside
-from .plan import Plan
 
 
-def weights_of(plan: Plan) -> Weights:
-    fields = saved_fields(plan.checkpoint)
-    root, chosen = plan.checkpoint.root, plan.selected is not None
-    return find_weights(root, plan.path, plan.budget, lambda c: fields.get(c, []), not chosen)
+def weights_of(conversion: Conversion) -> Weights:
+    fields = saved_fields(conversion.checkpoint)
+    root, chosen = conversion.checkpoint.root, conversion.selected is not None
+    return find_weights(
+        root, conversion.path, conversion.budget, lambda c: fields.get(c, []), not chosen
+    )
 
 
-def _obstacle(tensor: AnyTensor, safetensors: bool) -> tuple[str, str] | None:
+def _obstacle(conversion: Conversion, tensor: AnyTensor) -> tuple[str, str] | None:
+    """Why the output cannot hold the tensor, and what to do instead."""
     if tensor.layout == "wrapper":
         return "Only this tensor's own class can rebuild it.", "Convert without --state-dict"
-    if safetensors and (type(tensor) is Shell or tensor.dtype.safetensors is None):
-        what = tensor.layout if type(tensor) is Shell else tensor.dtype.name
-        return f"safetensors cannot hold a {what} tensor.", "Write a .pt file"
+    cast_away = type(tensor) is Tensor and tensor.dtype in conversion.target.casts
+    if not cast_away and conversion.writer.cannot_hold(tensor):
+        what = tensor.dtype.name if type(tensor) is Tensor else tensor.layout
+        return f"{conversion.writer.flag} cannot hold a {what} tensor.", "Write a .pt file"
     return None
 
 
-def _without_tensors(plan: Plan, places: list[str]) -> list[str]:
+def _without_tensors(conversion: Conversion, places: list[str]) -> list[str]:
     """Tensors that are left out are listed one by one, so what holds them is not."""
-    paths = sorted(p for paths in plan.index.tensors.values() for p in paths) if places else []
+    paths = (
+        sorted(p for paths in conversion.inventory.tensors.values() for p in paths)
+        if places
+        else []
+    )
 
     def holds_tensors(place: str) -> bool:
         starts = (bisect.bisect_left(paths, place + end) for end in ("", ".", '["'))
@@ -41,8 +51,10 @@ def _without_tensors(plan: Plan, places: list[str]) -> list[str]:
     return [place for place in places if not holds_tensors(place)]
 
 
-def extract_state_dict(plan: Plan, safetensors: bool) -> None:
-    checkpoint, weights = plan.checkpoint, weights_of(plan)
+def extract_state_dict(conversion: Conversion) -> None:
+    if not conversion.flat:
+        return
+    checkpoint, weights = conversion.checkpoint, weights_of(conversion)
     empty_already = type(checkpoint.root) is Dict and not checkpoint.root
     if not weights.tensors and not empty_already:
         raise OptionError(
@@ -52,34 +64,27 @@ def extract_state_dict(plan: Plan, safetensors: bool) -> None:
         )
     root = Dict()
     for name, tensor in weights.tensors.items():
-        cast_away = type(tensor) is Tensor and tensor.dtype in plan.target.casts
-        obstacle = None if cast_away else _obstacle(tensor, safetensors)
-        if obstacle is not None:
-            advice = f"{obstacle[1]}, or leave it out with --drop."
-            plan.find(
-                "unwritable-tensor", "blocker", plan.index.tensors[tensor][0], obstacle[0], advice
-            )
+        if (obstacle := _obstacle(conversion, tensor)) is not None:
+            path = conversion.inventory.tensors[tensor][0]
+            conversion.find("unwritable-tensor", path, obstacle[0], instead=obstacle[1])
             continue
         tensor.steps = ()
         if type(tensor) is Tensor:
             tensor.requires_grad, tensor.hooks = False, None
         root += name, tensor
-    checkpoint.pickles, checkpoint.members = {"data": Pickle(root)}, {}
-    plan.path, plan.selected = weights.path, shown(weights.path)
-    plan.omitted += _without_tensors(plan, weights.other_values)
+    conversion.part.checkpoint = Checkpoint(ZIP, {"data": Pickle(root)}, {}, checkpoint.metadata)
+    conversion.path, conversion.selected = weights.path, shown(weights.path)
+    conversion.omitted += _without_tensors(conversion, weights.other_values)
     for rival in weights.rivals:
-        plan.find(
+        conversion.find(
             "other-weights",
-            "warning",
             rival,
-            f"This holds weights too; the ones in {plan.selected} were taken.",
-            f"For these, convert with --select {shlex.quote(rival)}.",
+            f"This holds weights too; the ones in {conversion.selected} were taken.",
+            path=shlex.quote(rival),
         )
     for path in weights.uncertain:
-        plan.find(
+        conversion.find(
             "state-dict-uncertain",
-            "warning",
             path,
             "The model's own code shapes its state dict here, so keys may be missing or misnamed.",
-            "If load_state_dict objects, convert to a whole .pt and call the model's state_dict().",
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .._checkpoint.index import build_index
+from .._checkpoint.inventory import take_inventory
 from .._checkpoint.structure import (
     Role,
     attributes,
@@ -18,7 +18,7 @@ from .._checkpoint.structure import (
 from .._checkpoint.walk import Site, Walk, join
 from .._errors import OptionError
 from .._pickles.nodes import Dict, Node, text_of
-from .plan import Plan
+from .conversion import Conversion
 
 _PREFIXES = ("module.", "_orig_mod.")
 _COMPILED = re.compile(r"(?<=\.)_orig_mod\.")
@@ -37,12 +37,14 @@ def stripped(name: str) -> str:
     return _COMPILED.sub("", name[at:])
 
 
-def wrapped_paths(plan: Plan) -> set[str]:
-    """Where the modules inside wrapper objects are. A state dict no longer shows that."""
-    if not any(class_of(site.node) in _WRAPPERS for site in plan.index.calls):
-        return set()
-    sites = Walk({"": plan.checkpoint.root}, plan.budget)
-    return {join(s.path, name) for s in sites if (name := _WRAPPERS.get(class_of(s.node)))}
+def find_wrappers(conversion: Conversion) -> None:
+    """Note where the modules inside wrapper objects are. A state dict no longer shows that."""
+    if not (conversion.flat and conversion.options.strip_prefix):
+        return
+    if any(class_of(site.node) in _WRAPPERS for site in conversion.inventory.calls):
+        sites = Walk({"": conversion.checkpoint.root}, conversion.budget)
+        names = ((site.path, _WRAPPERS.get(class_of(site.node))) for site in sites)
+        conversion.wrapped = {join(path, name) for path, name in names if name}
 
 
 def _outside_wrappers(parent: str, name: str, wrapped: set[str]) -> str:
@@ -74,32 +76,38 @@ def is_state_dict(items: Dict) -> bool:
     return any(tensor_in(value) is not None for value in items[1::2])
 
 
-def strip_prefix(plan: Plan, wrapped: set[str]) -> None:
-    pickle = plan.checkpoint.pickles["data"]
-    sites: list[Site] = [s for s in Walk({plan.path: pickle.root}, plan.budget) if s.first]
+def strip_prefix(conversion: Conversion) -> None:
+    if not conversion.options.strip_prefix or conversion.checkpoint.format.has_code:
+        return
+    pickle = conversion.checkpoint.pickles["data"]
+    sites: list[Site] = [
+        s for s in Walk({conversion.path: pickle.root}, conversion.budget) if s.first
+    ]
     renamed: set[int] = set()
     removed = False
     for site in sites:
         if (inner := unwrapped(site.node)) is not site.node and site.role is not Role.KEY:
-            plan.change("prefix", site.path, class_of(site.node), class_of(inner))
+            conversion.change("prefix", site.path, class_of(site.node), class_of(inner))
             site.holder[site.at], removed = inner, True
             if site.parent is None:
                 pickle.root = inner
         elif (items := entries(site.node)) and id(items) not in renamed:
             renamed.add(id(items))
             if is_state_dict(items):
-                _rename(plan, site, items, wrapped)
+                _rename(conversion, site, items, conversion.wrapped)
     if removed:
-        # A freed module takes its wrapper's place in the index too, or later passes would miss it.
-        calls = plan.index.calls
+        # A freed module takes its wrapper's place in the inventory, or later passes would miss it.
+        calls = conversion.inventory.calls
         paths = {id(site.node): site.path for site in reversed(calls)}
         for at, site in enumerate(calls):
             if (inner := unwrapped(site.node)) is not site.node and id(inner) in paths:
                 calls[at] = site._replace(node=inner, path=paths[id(inner)])
-        plan.index.keep_only(build_index(roots(plan.checkpoint), plan.budget))
+        conversion.inventory.keep_only(
+            take_inventory(roots(conversion.checkpoint), conversion.budget)
+        )
 
 
-def _rename(plan: Plan, site: Site, items: Dict, wrapped: set[str]) -> None:
+def _rename(conversion: Conversion, site: Site, items: Dict, wrapped: set[str]) -> None:
     owners: dict[str, str] = {}
     for at in range(0, len(items), 2):
         if (name := text_of(items[at])) is None:
@@ -112,9 +120,21 @@ def _rename(plan: Plan, site: Site, items: Dict, wrapped: set[str]) -> None:
                 "with --drop, or choose a part with --select.",
             )
         if new != name:
-            plan.change("prefix", join(site.path, name), name, new)
+            conversion.change("prefix", join(site.path, name), name, new)
             items[at] = new
     if (versions := module_versions(site.node)) is not None:
         # A wrapper comes before the module inside it, whose version is the one to keep.
         kept = {stripped(f"{k}.")[:-1]: v for k, v in values_of(versions).items()}
         versions[:] = [node for pair in kept.items() for node in pair]
+
+
+def note_prefixes(conversion: Conversion) -> None:
+    if conversion.options.strip_prefix:
+        return
+    wrapped = [site for site in conversion.inventory.calls if unwrapped(site.node) is not site.node]
+    for site in wrapped:
+        message = f"The model is inside a {class_of(site.node).rpartition('.')[2]} wrapper."
+        conversion.find("wrapper-prefix", site.path, message)
+    for path, prefix in conversion.inventory.prefixed.items():
+        message = f'The keys here have "{prefix}" in them, from DataParallel or torch.compile.'
+        conversion.find("wrapper-prefix", path, message)

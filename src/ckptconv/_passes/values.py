@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 import re
 
-from .. import _dtypes as dtypes
 from .._checkpoint.dialect import DillType
 from .._checkpoint.structure import (
     Role,
@@ -17,62 +16,62 @@ from .._checkpoint.structure import (
 )
 from .._checkpoint.walk import Site
 from .._pickles.nodes import Call, FrozenSet, Global, Node, Tuple, text_of
-from .plan import Plan
+from .._tables import dtypes
+from .conversion import Conversion
 
 _DEVICE_TEXT = re.compile(r"(cuda|xla|hpu|xpu|npu)(:\d+)?|torch\.cuda\.\w+(Tensor|Storage)")
 _TYPE_MODULES = ("torch", "torch.cuda", "torch.sparse", "torch.cuda.sparse")
 _GENERATORS = ("torch._C.Generator", "torch.Generator")
 
 
-def rewrite_values(plan: Plan) -> None:
-    frozen = _hashed_holders(plan.index.keys) | _check_generators(plan)
-    looked_up = {id(holder) for site in plan.index.calls for holder in _enum_holders(site.node)}
+def rewrite_values(conversion: Conversion) -> None:
+    frozen = _hashed_holders(conversion.inventory.keys) | _check_generators(conversion)
+    looked_up = {
+        id(holder) for site in conversion.inventory.calls for holder in _enum_holders(site.node)
+    }
     made: dict[int, Node] = {}  # so that what was one object stays one
 
     def replace(site: Site, kind: str, old: str, new: str, node: Node) -> None:
         if kind != "class" and (site.role is Role.KEY or id(site.holder) in frozen):
             return  # two keys could become equal, and one entry would be lost
         if kind != "class" and id(site.holder) in looked_up:
-            plan.find(
+            conversion.find(
                 "enum-value",
-                "note",
                 site.path,
                 f"This {old} was left alone: it may be an Enum's value, which loading looks up.",
-                f"If the code uses it on tensors, choose the member for {new} after loading.",
+                value=new,
             )
             return
         node = site.holder[site.at] = made.setdefault(id(site.node), node)
-        if site.parent is None and site.path == plan.path:
-            plan.checkpoint.pickles["data"].root = node
-        plan.change(kind, site.path, old, new)
+        if site.parent is None and site.path == conversion.path:
+            conversion.checkpoint.pickles["data"].root = node
+        conversion.change(kind, site.path, old, new)
 
-    for site in plan.index.names:
+    for site in conversion.inventory.names:
         if site.role is Role.INNER and type(site.parent) is Call and site.node is site.parent.func:
             continue  # what is called is rewritten with its call, below
-        if (found := _portable_name(site.node, plan)) is not None:
+        if (found := _portable_name(site.node, conversion)) is not None:
             replace(site, found[0], _spelling(site.node), found[1].full, found[1])
-    for site in plan.index.calls:
+    for site in conversion.inventory.calls:
         call = site.node
         device = device_of(call)
-        if device is not None and device != "meta" and device != plan.device:
-            new = Call(call.func, Tuple([plan.device]))
-            replace(site, "device", device, plan.device, new)
-        elif isinstance(call.func, Global) and (found := _portable_name(call.func, plan)):
-            plan.change(found[0], site.path, _spelling(call.func), found[1].full)
+        if device is not None and device != "meta" and device != conversion.device:
+            new = Call(call.func, Tuple([conversion.device]))
+            replace(site, "device", device, conversion.device, new)
+        elif isinstance(call.func, Global) and (found := _portable_name(call.func, conversion)):
+            conversion.change(found[0], site.path, _spelling(call.func), found[1].full)
             if call.func.name == "WindowsPath":
                 call.args = Tuple((text_of(part) or "").replace("\\", "/") for part in call.args)
             call.func = found[1]
-    for site in plan.index.strings:
+    for site in conversion.inventory.strings:
         if device_of(site.parent) is not None:
             continue
         text = text_of(site.node) if len(site.path) < 1000 else None
         if text and site.role is not Role.KEY and _DEVICE_TEXT.fullmatch(text):
-            plan.find(
+            conversion.find(
                 "device-string",
-                "note",
                 site.path,
                 f'This is the string "{text}". It was left alone, as only the code knows its use.',
-                'If the code moves things there, set it to "mps" or "cpu" after loading.',
             )
 
 
@@ -88,7 +87,7 @@ def _spelling(name: Global) -> str:
     return f"dill's {name.name}" if type(name) is DillType else name.full
 
 
-def _portable_name(name: Global, plan: Plan) -> tuple[str, Global] | None:
+def _portable_name(name: Global, conversion: Conversion) -> tuple[str, Global] | None:
     """The kind of change, and the name to use instead."""
     if type(name) is DillType:
         return "class", Global(name.module, name.name)
@@ -98,12 +97,12 @@ def _portable_name(name: Global, plan: Plan) -> tuple[str, Global] | None:
     if name.module not in _TYPE_MODULES:
         return None
     if (dtype := dtypes.BY_GLOBAL.get(name.full)) is not None:
-        cast = None if dtype.is_float8 else plan.target.casts.get(dtype)
+        cast = None if dtype.is_float8 else conversion.target.casts.get(dtype)
         return ("type", Global("torch", cast.name)) if cast else None
     dtype = dtypes.BY_TENSOR_TYPE.get(name.name) or dtypes.BY_STORAGE.get(name.name)
     if dtype is None:
         return None
-    stem = plan.target.casts.get(dtype, dtype).storage
+    stem = conversion.target.casts.get(dtype, dtype).storage
     suffix = "Tensor" if name.name.endswith("Tensor") else "Storage"
     new = Global(name.module.replace(".cuda", ""), f"{stem}{suffix}")
     return ("type", new) if new.full != name.full else None
@@ -129,19 +128,21 @@ def _hashed_holders(keys: list[Node]) -> set[int]:
     return holders
 
 
-def _check_generators(plan: Plan) -> set[int]:
+def _check_generators(conversion: Conversion) -> set[int]:
     """A generator's state fits only its own device, so that device must not be rewritten."""
     holders = set()
-    for site in plan.index.calls:
+    for site in conversion.inventory.calls:
         if site.node.args and class_of(site.node) in _GENERATORS:
             holders.add(id(site.node.args))
             device = device_of(site.node.args[0]) or "cpu"
-            if device.partition(":")[0] not in ("cpu", plan.target.name, plan.device.split(":")[0]):
-                plan.find(
+            if device.partition(":")[0] not in (
+                "cpu",
+                conversion.target.name,
+                conversion.device.split(":")[0],
+            ):
+                conversion.find(
                     "device-generator",
-                    "blocker",
                     site.path,
                     f"This random generator lives on {device}, and its state fits no other device.",
-                    "Leave it out with --drop, and seed a new one after loading.",
                 )
     return holders

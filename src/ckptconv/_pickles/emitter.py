@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from .. import _limits as limits
 from .._errors import unsupported
-from .._streaming.parts import Data, Stream
+from .._streaming.sections import Data, Stream
+from .._tables import limits
 from .nodes import (
     Built,
     Call,
@@ -44,12 +44,12 @@ class Code(bytes):
 class Bytes:
     """A bytes value whose content is planned, not yet known."""
 
-    parts: Sequence[Data]
+    sections: Sequence[Data]
 
 
 @dataclass
 class Emitted:
-    parts: list[Data]
+    sections: list[Data]
     names: set[str]
     basic: bool  # as in Pickle
 
@@ -96,16 +96,16 @@ def emit(root: Node, protocol: int, speller: Speller) -> Emitted:
     emitter.run(root)
     # Below protocol 3 loading renames Python 2 modules, and such a source relies on that.
     head = op.PROTO + bytes([emitter.needs if protocol >= 3 else 2])
-    parts: list[Data] = []
+    sections: list[Data] = []
     run = [head]
     for piece in emitter.out:
         if isinstance(piece, Stream):
-            parts += [b"".join(run), piece]
+            sections += [b"".join(run), piece]
             run = []
         else:
             run.append(piece)
-    parts.append(b"".join([*run, op.STOP]))
-    return Emitted(parts, emitter.names, emitter.basic)
+    sections.append(b"".join([*run, op.STOP]))
+    return Emitted(sections, emitter.names, emitter.basic)
 
 
 class _Emitter:
@@ -207,12 +207,12 @@ class _Emitter:
         elif kind is Payload:
             self._sized(node.type, [Stream(node.blob)])
         elif kind is Bytes:
-            self._sized(bytes, node.parts)
+            self._sized(bytes, node.sections)
         else:
             self._sized(kind, [bytes(node)])
 
-    def _sized(self, kind: type, parts: Sequence[Data]) -> None:
-        size = sum(map(len, parts))
+    def _sized(self, kind: type, sections: Sequence[Data]) -> None:
+        size = sum(map(len, sections))
         if kind is Py2Str:
             code, width = (op.SHORT_BINSTRING, 1) if size < 256 else (op.BINSTRING, 4)
             self.basic &= size < 256
@@ -227,7 +227,7 @@ class _Emitter:
         else:
             code, width = op.BINBYTES, 4
             self._uses(3)
-        self.out += [code + size.to_bytes(width, "little"), *parts, b""]
+        self.out += [code + size.to_bytes(width, "little"), *sections, b""]
 
     def _global(self, node: Global) -> None:
         self.names.add(node.full)

@@ -8,9 +8,9 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from .. import _limits as limits
 from .._errors import unsupported
 from .._streaming.blobs import Blob
+from .._tables import limits
 from .nodes import (
     Built,
     Call,

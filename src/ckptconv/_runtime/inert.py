@@ -10,7 +10,7 @@ from typing import IO, Any, ClassVar
 
 import torch
 
-from .._dtypes import BY_GLOBAL, BY_STORAGE
+from .._tables.dtypes import BY_GLOBAL, BY_STORAGE
 
 LazyTensor = Callable[[], torch.Tensor]
 _REBUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor")

@@ -5,19 +5,23 @@ from __future__ import annotations
 import functools
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeAlias
 
 import torch
 
 from .._checkpoint.tensors import Tensor
-from .._dtypes import PACKED, DType
 from .._errors import CheckpointError, WriteError
-from .._formats.torch_writer import Planned
 from .._options import Options
 from .._streaming.tiles import boxes, footprint, read_box
+from .._tables.dtypes import PACKED, DType
+from .._tables.formats import PICKLE, SAFETENSORS, TORCHSCRIPT, ZIP, Format
+from .._writers.writer import OutputFile
 from .inert import LazyTensor, TensorLister
+
+_File: TypeAlias = Path | io.BytesIO
+_Pairs: TypeAlias = Iterator[tuple[Tensor, LazyTensor]]  # the source's tensor, and torch's
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _STORED = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
@@ -31,14 +35,14 @@ def _failure(what: str) -> WriteError:
     )
 
 
-def verify(path: Path, kind: str, planned: Planned, options: Options, ready: bool) -> None:
+def verify(path: Path, planned: OutputFile, options: Options, ready: bool) -> None:
     on_mps = ready and options.target == "mps" and torch.backends.mps.is_available()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch deprecates the storages that it loads through
         try:
-            for source, built in _pairs(path, kind, planned):
+            for source, built in _pairs(path, planned):
                 if source.dtype not in PACKED:
-                    _compare(source, built(), options.on_overflow == "clamp", on_mps)
+                    _compare(source, built(), options.clamps, on_mps)
         except CheckpointError:
             raise
         except Exception as error:  # torch raises many types, and each is the verdict
@@ -50,31 +54,47 @@ def verify(path: Path, kind: str, planned: Planned, options: Options, ready: boo
             ) from error
 
 
-def _pairs(
-    file: Path | io.BytesIO, kind: str, planned: Planned
-) -> Iterator[tuple[Tensor, LazyTensor]]:
-    if kind == "safetensors":
-        from safetensors import safe_open
-
-        with safe_open(str(file), "pt") as reader:
-            yield from _zip(
-                planned, "data", [functools.partial(reader.get_tensor, k) for k in planned.keys]
-            )
-    elif kind == "pickle" and isinstance(file, Path):
-        with file.open("rb") as stream:
-            lister = TensorLister(stream)
-            lister.load()
-        yield from _zip(planned, "data", lister.tensors)
-    else:
-        with file.open("rb") if isinstance(file, Path) else file as stream:
-            archive = torch._C.PyTorchFileReader(stream)
-            for name in planned.tensors:
-                record = functools.lru_cache(1)(functools.partial(_record, archive, name))
-                lister = TensorLister(io.BytesIO(archive.get_record(f"{name}.pkl")), record)
-                lister.load()
-                yield from _zip(planned, name, lister.tensors)
+def _pairs(file: _File, planned: OutputFile) -> _Pairs:
+    yield from _READ_BACK[planned.format](file, planned)
     for data, inner in planned.embedded:
-        yield from _pairs(io.BytesIO(data), "zip", inner)
+        yield from _pairs(io.BytesIO(data), inner)
+
+
+def _stream(file: _File) -> IO[bytes]:
+    return file.open("rb") if isinstance(file, Path) else file
+
+
+def _from_safetensors(file: _File, planned: OutputFile) -> _Pairs:
+    from safetensors import safe_open
+
+    with safe_open(str(file), "pt") as reader:
+        tensors: list[LazyTensor] = [functools.partial(reader.get_tensor, k) for k in planned.keys]
+        yield from _zip(planned, "data", tensors)
+
+
+def _from_pickle(file: _File, planned: OutputFile) -> _Pairs:
+    with _stream(file) as stream:
+        lister = TensorLister(stream)
+        lister.load()
+    return _zip(planned, "data", lister.tensors)
+
+
+def _from_archive(file: _File, planned: OutputFile) -> _Pairs:
+    with _stream(file) as stream:
+        archive = torch._C.PyTorchFileReader(stream)
+        for name in planned.tensors:
+            record = functools.lru_cache(1)(functools.partial(_record, archive, name))
+            lister = TensorLister(io.BytesIO(archive.get_record(f"{name}.pkl")), record)
+            lister.load()
+            yield from _zip(planned, name, lister.tensors)
+
+
+_READ_BACK: dict[Format | None, Callable[[_File, OutputFile], _Pairs]] = {
+    SAFETENSORS: _from_safetensors,
+    PICKLE: _from_pickle,
+    ZIP: _from_archive,
+    TORCHSCRIPT: _from_archive,
+}
 
 
 def _record(archive: Any, folder: str, key: str, size: int) -> Any:
@@ -82,9 +102,7 @@ def _record(archive: Any, folder: str, key: str, size: int) -> Any:
     return data.storage().untyped()
 
 
-def _zip(
-    planned: Planned, name: str, built: list[LazyTensor]
-) -> Iterator[tuple[Tensor, LazyTensor]]:
+def _zip(planned: OutputFile, name: str, built: list[LazyTensor]) -> _Pairs:
     if len(built) != len(planned.tensors[name]):
         raise _failure(f"torch finds {len(built)} tensors, not {len(planned.tensors[name])}")
     return zip(planned.tensors[name], built, strict=True)

@@ -47,7 +47,7 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
-def turn_in(folder: Path) -> Iterator[None]:
+def folder_lock(folder: Path) -> Iterator[None]:
     """Keep other conversions from renaming in `folder`, so that an output and its report agree.
 
     Outputs are whole without the lock, so it is given up where the file system has none, or where

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from zlib_ng import zlib_ng
 
-from .. import _limits as limits
 from .._errors import ReadError
+from .._tables import limits
 
 crc32 = zlib_ng.crc32
 
@@ -19,7 +19,7 @@ def crc32_combine(first: int, second: int, second_size: int) -> int:
     return int(zlib_ng.crc32_combine(first, second, second_size))
 
 
-class Source(Protocol):
+class ByteSource(Protocol):
     """Random access to bytes, from any thread. Reads are in range and never short."""
 
     def read(self, offset: int, size: int) -> bytes: ...
@@ -44,7 +44,7 @@ class Blob:
     __slots__ = ("checksum", "offset", "size", "source")
 
     def __init__(
-        self, source: Source, offset: int, size: int, checksum: Checksum | None = None
+        self, source: ByteSource, offset: int, size: int, checksum: Checksum | None = None
     ) -> None:
         self.source = source
         self.offset = offset
@@ -78,12 +78,17 @@ class Blob:
             self.checksum.verify()
 
 
+NO_DATA = Blob.of(b"")
+
+
 class Checksum:
     """The CRC-32 that an archive stores for a member, checked from the ranges that were read."""
 
     __slots__ = ("expected", "label", "offset", "passed", "seen", "size", "source", "tensor")
 
-    def __init__(self, source: Source, offset: int, size: int, expected: int, label: str) -> None:
+    def __init__(
+        self, source: ByteSource, offset: int, size: int, expected: int, label: str
+    ) -> None:
         self.source = source
         self.offset = offset
         self.size = size
@@ -95,7 +100,7 @@ class Checksum:
 
     def saw(self, offset: int, size: int, crc: int) -> None:
         if size == self.size:
-            self._judge(crc)
+            self._compare(crc)
         elif size:
             self.seen[offset] = (size, crc)
 
@@ -112,9 +117,9 @@ class Checksum:
                 size = min(limits.MIB, end - position)
                 crc = crc32(self.source.read(position, size), crc)
             position += size
-        self._judge(crc)
+        self._compare(crc)
 
-    def _judge(self, crc: int) -> None:
+    def _compare(self, crc: int) -> None:
         if crc != self.expected:
             what = f"the tensor {self.tensor} ({self.label})" if self.tensor else self.label
             raise ReadError(

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._dtypes import PACKED
+from .._tables.dtypes import PACKED
 from .kernels import Array, decode
-from .parts import View
+from .sections import View
 from .tiles import Box, boxes, footprint, read_box
 
 

@@ -1,7 +1,7 @@
-"""Writes planned parts: read, check the CRC, cast, measure, write, a chunk at a time.
+"""Writes planned sections: read, check the CRC, cast, measure, write, a chunk at a time.
 
-Large streams are cut into chunks and shared among a few threads. Runs of small parts are one job,
-with one kernel call and one write, because per-tensor overhead would otherwise dominate.
+Large streams are cut into chunks and shared among a few threads. Runs of small sections are one
+job, with one kernel call and one write, because per-tensor overhead would otherwise dominate.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import IO, TYPE_CHECKING, TypeAlias
 
-from .._dtypes import DType
+from .._tables.dtypes import DType
 from .blobs import Checksum, crc32, crc32_combine
-from .parts import Gather, Late, Part, Stream, merge, row_major
+from .sections import Gather, Late, Section, Stream, merge, row_major
 
 if TYPE_CHECKING:
     from .kernels import Caster
@@ -48,17 +48,17 @@ class _Worker:
 _Job: TypeAlias = Callable[[_Worker], None]
 
 
-def write_parts(
-    parts: Sequence[Part],
+def write_sections(
+    sections: Sequence[Section],
     file: IO[bytes] | None,
     clamp: bool,
     advance: Callable[[int], None] | None = None,
 ) -> None:
-    """Write `parts` to a seekable file, or with None do everything but write.
+    """Write `sections` to a seekable file, or with None do everything but write.
 
     Fills in each stream's `stats`. `advance` is told of each amount written, and may raise.
     """
-    _Run(parts, file, clamp, advance).run()
+    _Run(sections, file, clamp, advance).run()
 
 
 def _little_endian(data: bytes | memoryview, dtype: DType) -> memoryview:
@@ -70,16 +70,16 @@ def _little_endian(data: bytes | memoryview, dtype: DType) -> memoryview:
 class _Run:
     def __init__(
         self,
-        parts: Sequence[Part],
+        sections: Sequence[Section],
         file: IO[bytes] | None,
         clamp: bool,
         advance: Callable[[int], None] | None,
     ) -> None:
-        self._parts = parts
+        self._sections = sections
         self._file = file
         self._clamp = clamp
         self._advance = advance
-        self._wants_crc = any(isinstance(part, Late) for part in parts)
+        self._wants_crc = any(isinstance(section, Late) for section in sections)
         self._jobs = self._plan()
         self._queue_lock = threading.Lock()
         self._file_lock = threading.Lock()
@@ -89,7 +89,7 @@ class _Run:
         self._checksums: dict[Checksum, None] = {}
 
     def run(self) -> None:
-        large = sum(size for size in map(len, self._parts) if size > _SMALL)
+        large = sum(size for size in map(len, self._sections) if size > _SMALL)
         count = min(_THREADS, os.cpu_count() or 1, 1 + large // (4 * CHUNK))
         helpers = [threading.Thread(target=self._work, daemon=True) for _ in range(count - 1)]
         try:
@@ -131,17 +131,17 @@ class _Run:
             self._write(offset, data, counted=False)
 
     def _plan(self) -> Iterator[_Job]:
-        batch: list[Part] = []
+        batch: list[Section] = []
         start = offset = 0
-        for part in self._parts:
-            size = len(part)
-            if isinstance(part, Stream) and (size > _SMALL or type(part) is Gather):
+        for section in self._sections:
+            size = len(section)
+            if isinstance(section, Stream) and (size > _SMALL or type(section) is Gather):
                 if batch:
                     yield partial(self._batch, batch, start)
-                yield from self._split(part, offset)
+                yield from self._split(section, offset)
                 batch, start = [], offset + size
             else:
-                batch.append(part)
+                batch.append(section)
                 if offset + size - start >= CHUNK // 2:
                     yield partial(self._batch, batch, start)
                     batch, start = [], offset + size
@@ -209,11 +209,11 @@ class _Run:
         for number, start in enumerate(starts):
             self._write(offset + start * stream.target.size, data[number * run :][:run])
 
-    def _batch(self, parts: list[Part], offset: int, worker: _Worker) -> None:
+    def _batch(self, sections: list[Section], offset: int, worker: _Worker) -> None:
         done: dict[Stream, bytes | memoryview] = {}
         casts: dict[tuple[DType, DType], list[Stream]] = {}
         data: bytes | memoryview
-        for stream in parts:
+        for stream in sections:
             if type(stream) is not Stream:
                 continue
             blob = stream.blob
@@ -242,16 +242,16 @@ class _Run:
 
         pieces: list[bytes | memoryview] = []
         at = offset
-        for part in parts:
-            if isinstance(part, Stream):
-                data = done[part]
-            elif isinstance(part, bytes):
-                data = part
-            elif (made := part.make()) is not None:
+        for section in sections:
+            if isinstance(section, Stream):
+                data = done[section]
+            elif isinstance(section, bytes):
+                data = section
+            elif (made := section.make()) is not None:
                 data = made
             else:
-                self._late.append((at, part))
-                data = bytes(part.size)
+                self._late.append((at, section))
+                data = bytes(section.size)
             pieces.append(data)
             at += len(data)
         self._write(offset, b"".join(pieces))

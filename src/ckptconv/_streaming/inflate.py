@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 from zlib_ng import zlib_ng
 
-from .. import _limits as limits
 from .._errors import damaged, truncated
+from .._tables import limits
 from .blobs import Blob
 from .files import Files
 
+GZIP_MAGIC = b"\x1f\x8b"
 _RAW, _GZIP = -15, 31
 _STEP = 1 << 16
 _ZlibError: type[Exception] = zlib_ng.error  # type: ignore[assignment]

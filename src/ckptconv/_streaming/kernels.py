@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, RANGES, DType
-from .parts import EXACT, Stats
+from .._tables.dtypes import BFLOAT16, FLOAT16, FLOAT32, RANGES, DType
+from .sections import EXACT, Stats
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 

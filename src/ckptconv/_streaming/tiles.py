@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from .kernels import Array, swapped
-from .parts import View, row_major
+from .sections import View, row_major
 
 Box: TypeAlias = tuple[tuple[int, int], ...]  # the start and the length in each dimension
 

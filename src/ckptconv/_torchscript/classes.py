@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from .. import _limits as limits
-from .._checkpoint.model import Checkpoint
+from .._checkpoint.checkpoint import Checkpoint
+from .._tables import limits
 
 _CLASS = re.compile(r"class (\w+)")
 _SAVED = ("  __parameters__ = ", "  __buffers__ = ")
 
 
 def code_members(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
-    if checkpoint.format != "torchscript":
+    if not checkpoint.format.has_code:
         return
     code = {k: v for k, v in checkpoint.members.items() if k[:5] == "code/" and k[-3:] == ".py"}
     if sum(blob.size for blob in code.values()) > limits.SCRIPT_BYTES:

@@ -1,0 +1,44 @@
+"""One checkpoint, in the shape that every format is read into."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .._pickles.nodes import Built, Node, Pickle
+from .._streaming.blobs import Blob
+from .._tables.formats import Format
+from .imports import SAFE
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    format: Format
+    pickles: dict[str, Pickle]  # "data", and in TorchScript "constants"
+    members: dict[str, Blob] = field(default_factory=dict)  # the rest of a zip archive
+    metadata: dict[str, str] = field(default_factory=dict)  # safetensors' __metadata__
+    wrapping: list[str] = field(default_factory=list)  # what torch.load could not see through
+
+    @property
+    def root(self) -> Node:
+        return self.pickles["data"].root
+
+    @property
+    def names(self) -> set[str]:
+        return {name for pickle in self.pickles.values() for name in pickle.names}
+
+    @property
+    def loads_weights_only(self) -> bool:
+        """Whether `torch.load` takes it by default."""
+        return not self.format.needs_trust and self.pickles["data"].basic and self.names <= SAFE
+
+
+class Archive(Built):
+    """A whole checkpoint that a pickle holds as a bytes value."""
+
+    __slots__ = ("changed", "checkpoint", "original")
+
+    def __init__(self, checkpoint: Checkpoint, original: Node) -> None:
+        self.checkpoint = checkpoint
+        self.original = original
+        self.changed = False
+        self.steps = ()

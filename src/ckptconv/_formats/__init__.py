@@ -1,1 +1,0 @@
-"""Containers: detection, a reader for each, and the writers."""

@@ -1,0 +1,1 @@
+"""Each command from start to finish. `steps` has the sequence that they share."""

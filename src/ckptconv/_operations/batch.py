@@ -1,0 +1,99 @@
+"""Many sources in one call: finding them, and giving each its own output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._errors import ReadError, bad_option
+from .._readers import SUFFIXES, is_searched
+from .._streaming.atomic import PARTIAL, REPLACED
+from .._trees.source import Source
+from .._trees.tree import Kind
+from . import provenance
+from .destination import Destination, default_report
+from .protection import place
+
+_SUFFIXES = (*SUFFIXES, *(f"{suffix}{z}" for suffix in SUFFIXES for z in (".gz", ".zip")))
+
+
+@dataclass(frozen=True)
+class Found:
+    source: Source
+    within: Path | None = None  # its folder under the one that was searched
+
+
+def _search(folder: Source, skip: Path | None) -> Iterator[Found]:
+    tree, to_enter = folder.tree(), set()
+
+    def is_visible(name: str, base_name: str) -> bool:
+        return (
+            not base_name.startswith((".", "__MACOSX", "__pycache__"))
+            and not name.endswith((PARTIAL, REPLACED))
+            and not tree.get(f"{name}/pyvenv.cfg")  # its .pth files are not models
+            and (skip is None or place(folder.inside(name).path) != skip)
+        )
+
+    for entry in tree.walk(enter=lambda name: name in to_enter):
+        found = Found(folder.inside(entry.name), Path(entry.name).parent)
+        if entry.kind is not Kind.FOLDER:
+            if entry.name.lower().endswith(_SUFFIXES) and not entry.base_name.startswith("."):
+                yield found
+        elif is_visible(entry.name, entry.base_name):
+            if is_searched(found.source):
+                to_enter.add(entry.name)
+            else:
+                yield found
+
+
+def is_batch(sources: Sequence[Source]) -> bool:
+    return len(sources) > 1 or is_searched(sources[0])
+
+
+def find_sources(sources: Sequence[Source], out_dir: Path | None = None) -> list[Found]:
+    found: dict[str, Found] = {}
+    for source in sources:
+        searched = is_searched(source)
+        for item in _search(source, out_dir and place(out_dir)) if searched else [Found(source)]:
+            found.setdefault(item.source.location, item)
+    if not found:
+        raise ReadError(
+            "no-checkpoint",
+            f"There is no checkpoint in {', '.join(map(str, sources))}. ckptconv looks for "
+            f"{' '.join(SUFFIXES)}; give any other file by its own name.",
+        )
+    return list(found.values())
+
+
+def assign(
+    found: list[Found], choose: Callable[[Found], Destination]
+) -> tuple[list[tuple[Source, Destination]], list[Source]]:
+    """Each source with its destination, and the earlier outputs that were passed over."""
+    chosen = [(item, choose(item)) for item in found]
+    outputs = {place(destination.path): item for item, destination in chosen}
+    jobs, passed = [], []
+    taken: dict[Path, Source] = {}
+    for item, destination in chosen:
+        in_batch = len(found) > 1 or item.within is not None
+        if in_batch and _is_earlier_output(item, outputs):
+            passed.append(item.source)
+            continue
+        other = taken.setdefault(place(destination.path), item.source)
+        if other != item.source:
+            raise bad_option(
+                f"{other} and {item.source} would both be written to {destination.path}, so "
+                "nothing was converted. Rename one, or convert them in separate calls."
+            )
+        jobs.append((item.source, destination))
+    return jobs, passed
+
+
+def _is_earlier_output(item: Found, outputs: dict[Path, Found]) -> bool:
+    """By its report, or by being what its neighbour would be converted to."""
+    path = item.source.path
+    ours = provenance.made_output(provenance.read_report(default_report(path)), path)
+    maker = outputs.get(place(path), item)
+    if item.within is None:
+        return ours and maker is not item
+    return ours or (maker is not item and maker.source.path.parent == path.parent)

@@ -1,0 +1,16 @@
+"""Whether a source is ready as it is."""
+
+from __future__ import annotations
+
+from .._options import Options
+from .._report import Report
+from .._trees.source import Source
+from .steps import collector_paused, opened
+
+
+@collector_paused()
+def check(source: Source, options: Options) -> Report:
+    with opened(source, options) as work:
+        work.run_passes()
+        work.files.confirm_unchanged()
+        return work.report()

@@ -1,0 +1,119 @@
+"""A conversion from start to finish."""
+
+from __future__ import annotations
+
+import math
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._options import Options
+from .._report import Report
+from .._streaming.atomic import Staged, check_writable, folder_lock, write_errors
+from .._tables import limits
+from .._trees.folder import stamps
+from .._trees.source import Source
+from .._writers.writer import OutputFile
+from . import provenance
+from .destination import Destination
+from .protection import ProtectedSources
+from .steps import Progress, Work, collector_paused, opened
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    destination: Destination
+    options: Options
+    force: bool = False
+    dry_run: bool = False
+    verify: bool = False
+    update: bool = False
+
+
+@collector_paused()
+def convert(
+    job: Job, progress: Progress | None = None, protected: ProtectedSources | None = None
+) -> Report:
+    """`protected` has the sources of the whole batch."""
+    source, destination = job.source, job.destination
+    protected = protected or ProtectedSources([source])
+    protected.check(destination)
+    with write_errors(destination.path):
+        run = provenance.describe_run(source, destination, job.options)
+        earlier = provenance.up_to_date(destination, run, job.verify) if job.update else None
+    if earlier is not None:
+        earlier.source, earlier.output = str(source), str(destination.path)
+        earlier.written, earlier.up_to_date = False, True
+        return earlier
+
+    with opened(source, job.options, destination.writer) as work, ExitStack() as stack:
+        if len(work.files.opened) > 1:  # a shard may be a link to a file elsewhere
+            for file in work.files.opened:
+                protected.add_file(file.path)
+            protected.check(destination)
+        with write_errors(destination.path), folder_lock(destination.path.parent):
+            provenance.check_replaceable(destination, run, job.force)
+        work.run_passes()
+        work.plan()
+        _check_before_writing(work, job)
+        staged = None if job.dry_run else stack.enter_context(Staged(destination.path))
+        work.stream(lambda file: staged.create(file.name) if staged else nullcontext(), progress)
+        report = work.report()
+        report.output = str(destination.path)
+        if staged is None:
+            return report
+
+        _check_written(work.output, staged.path, job, report.ready)
+        staged.sync()  # the slow part of the commit, which need not keep others waiting
+        work.files.confirm_unchanged()
+        report.written, report.verified = True, job.verify
+        with write_errors(destination.path), folder_lock(destination.path.parent):
+            _commit(job, staged, report, run)
+        return report
+
+
+def _check_before_writing(work: Work, job: Job) -> None:
+    work.stop_if_blocked()
+    if job.verify:
+        size = sum(map(_bytes_to_verify, work.output))
+        limits.check_growth("through overlapping views, the data to verify", size, work.files.size)
+    if job.dry_run:
+        for path in filter(None, (job.destination.path, job.destination.report)):
+            check_writable(path)
+
+
+def _bytes_to_verify(planned: OutputFile) -> int:
+    """A dimension with a stride of zero is compared once."""
+    own = sum(
+        tensor.dtype.size
+        * math.prod(n for n, step in zip(tensor.shape, tensor.stride, strict=True) if step or not n)
+        for tensors in planned.tensors.values()
+        for tensor in tensors
+    )
+    return own + sum(_bytes_to_verify(inner) for _, inner in planned.embedded)
+
+
+def _check_written(output: list[OutputFile], path: Path, job: Job, ready: bool) -> None:
+    for file in output:
+        if file.check is not None:
+            file.check(path / file.name)
+        if job.verify and file.format is not None:
+            from .._runtime.verify import verify
+
+            verify(path / file.name, file, job.options, ready)
+
+
+def _commit(job: Job, staged: Staged, report: Report, run: dict[str, object]) -> None:
+    """The report goes first and vouches for both outputs, so a kill in between harms no rerun."""
+    destination = job.destination
+    provenance.check_replaceable(destination, run, job.force)  # something may be there by now
+    if destination.report is not None:
+        outputs = {"output_files": stamps(staged.path)}
+        if provenance.made_output(provenance.read_report(destination.record), destination.path):
+            outputs["replaced_files"] = stamps(destination.path)
+        with Staged(destination.report) as staged_report:
+            with staged_report.create() as file:
+                file.write(provenance.report_file(report, run | outputs))
+            staged_report.commit()
+    staged.commit()

@@ -1,0 +1,125 @@
+"""The report file, and what its `provenance` proves about an output that already exists."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from .._errors import WriteError
+from .._options import Options
+from .._report import Report, report_from_dict
+from .._trees.folder import names_in, stamps
+from .._trees.source import Source
+from .._version import __version__
+from .destination import Destination
+
+
+def describe_run(source: Source, destination: Destination, options: Options) -> dict[str, Any]:
+    """What must be the same for an output to be up to date. Paths are relative to the output."""
+    where = source.location
+    try:
+        where = os.path.relpath(where, os.path.realpath(destination.path.parent))
+    except ValueError:  # on another Windows drive
+        where = os.path.normpath(where)
+    run = {"version": __version__, "source": where, "source_files": source.stamps()}
+    return run | {"options": json.loads(json.dumps(dataclasses.asdict(options)))}
+
+
+def read_report(path: Path) -> dict[str, Any] | None:
+    """The report at `path`, if it is one of ours."""
+    try:
+        if not path.is_file():
+            return None
+        with path.open("rb") as file:
+            if b'"schema_version"' not in file.read(64):
+                return None
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return data if isinstance(data, dict) and isinstance(data.get("provenance"), dict) else None
+
+
+def made_output(report: dict[str, Any] | None, output: Path) -> bool:
+    """Whether the output is still exactly what the report's run, or the one before it, left."""
+    if report is None:
+        return False
+    known = report["provenance"].get("output_files"), report["provenance"].get("replaced_files")
+    now = stamps(output)
+    return bool(now) and now in known
+
+
+def up_to_date(destination: Destination, run: dict[str, Any], verify: bool) -> Report | None:
+    data = read_report(destination.record)
+    expected = run | {"output_files": stamps(destination.path)}
+    if data is None or any(data["provenance"].get(k) != v for k, v in expected.items()):
+        return None
+    try:
+        report = report_from_dict(data)
+    except (KeyError, TypeError, ValueError):
+        return None
+    return report if report.verified or not verify else None
+
+
+def check_replaceable(destination: Destination, run: dict[str, Any], force: bool) -> None:
+    """Refuse to replace what is not ours."""
+    output, report = destination.path, destination.report
+    if report is not None and os.path.lexists(report):
+        _check_kind(report, is_folder=False)
+        if not force and read_report(report) is None:
+            raise _exists(report, "is not a ckptconv report")
+    if not os.path.lexists(output):
+        return
+    _check_kind(output, destination.is_folder)
+    earlier = read_report(destination.record)
+    known = earlier["provenance"] if earlier else {}
+    if destination.is_folder:
+        written = [known.get("output_files"), known.get("replaced_files")]
+        if os.path.islink(output) or not all(
+            any(isinstance(names, dict) and name in names for names in written)
+            for name in names_in(output)
+        ):
+            raise WriteError(
+                "exists",
+                f"{output} holds files that no ckptconv report accounts for, so even --force will "
+                "not replace it. Remove it yourself, or choose another folder.",
+            )
+        if not stamps(output):
+            return
+    if not force and not (made_output(earlier, output) and known.get("source") == run["source"]):
+        raise _exists(output, "no report shows it to be ckptconv's output for this source")
+
+
+def _exists(path: Path, why: str) -> WriteError:
+    return WriteError(
+        "exists", f"{path} already exists, and {why}. Use --force to replace it, or another name."
+    )
+
+
+def _check_kind(path: Path, is_folder: bool) -> None:
+    if os.path.isdir(path) and not is_folder:
+        message = f"{path} is a folder. Name a file, or use --out-dir to write into a folder."
+    elif os.path.exists(path) and not (os.path.isdir if is_folder else os.path.isfile)(path):
+        message = f"{path} is not a {'folder' if is_folder else 'regular file'}. Use another name."
+    else:
+        return
+    raise WriteError("exists", message)
+
+
+def report_file(report: Report, provenance: dict[str, Any]) -> bytes:
+    """One field a line, and one change or finding a line: `indent=` is several times slower."""
+    lines = []
+    value: Any
+    for key, value in (report.to_dict() | {"provenance": provenance}).items():
+        text = json.dumps(value, allow_nan=False, check_circular=False)
+        if key in ("changes", "findings") and value:
+            text = "[\n    " + _one_a_line(text[1:-1], next(iter(value[0]))) + "\n  ]"
+        lines.append(f'  "{key}": {text}')
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def _one_a_line(objects: str, first_key: str) -> str:
+    """A quote inside a string is escaped, so this can match only between objects."""
+    return objects.replace(f'}}, {{"{first_key}": ', f'}},\n    {{"{first_key}": ')

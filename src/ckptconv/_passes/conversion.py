@@ -1,0 +1,85 @@
+"""What the passes work on, and where they record what they did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.inventory import Inventory, shown
+from .._checkpoint.model import Model, Part
+from .._checkpoint.tensors import AnyTensor, Tensor
+from .._options import Options
+from .._report import Change, Finding
+from .._tables.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from .._tables.findings import FINDINGS
+from .._tables.limits import Budget
+from .._tables.targets import TARGETS, Target
+from .._trees.source import Source
+from .._writers.writer import Writer
+
+
+@dataclass
+class Conversion:
+    """One part of a source, on its way to the output."""
+
+    source: Source
+    model: Model
+    part: Part
+    options: Options
+    writer: Writer
+    budget: Budget
+    inventory: Inventory  # of what survives, under the source's paths
+    device: str = "cpu"  # only `load` asks for another
+    path: str = ""  # of the root, in the source
+    selected: str | None = None
+    changes: list[Change] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    omitted: list[str] = field(default_factory=list)
+    casts: list[tuple[Tensor, Change]] = field(default_factory=list)  # to be measured
+    spared: dict[AnyTensor, str] = field(default_factory=dict)  # from --dtype, with the reason
+    wrapped: set[str] = field(default_factory=set)  # the paths of modules inside wrapper objects
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.part.checkpoint
+
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.options.target]
+
+    @property
+    def flat(self) -> bool:
+        """Whether the output is a state dict."""
+        return self.options.state_dict or self.writer.holds_only_weights
+
+    @property
+    def reshapes(self) -> bool:
+        """Whether anything may be cut away."""
+        return self.flat or bool(self.options.drop) or self.options.select is not None
+
+    @property
+    def named_casts(self) -> dict[DType, DType]:
+        """What a dtype becomes where code or a config names it. No --keep can apply there."""
+        casts = dict(self.target.casts)
+        if wanted := self.options.wanted_dtype:
+            casts |= {d: wanted for d in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16) if d is not wanted}
+        return casts
+
+    def change(self, kind: str, path: str, old: str, new: str) -> None:
+        self.changes.append(Change(kind, shown(path), old, new))
+
+    def find(
+        self,
+        code: str,
+        path: str,
+        message: str,
+        /,
+        severity: str | None = None,
+        advice: str | None = None,
+        **blanks: str,
+    ) -> None:
+        """The severity and advice are by default those in FINDINGS, whose `blanks` are filled."""
+        usual = FINDINGS[code]
+        advice = advice or (usual.advice.format(**blanks) if blanks else usual.advice)
+        finding = Finding(code, severity or usual.severity, shown(path), message, advice)
+        self.findings.append(finding)

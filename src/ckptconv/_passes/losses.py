@@ -1,0 +1,47 @@
+"""Reports what the casts did to the values, once the data has been streamed."""
+
+from __future__ import annotations
+
+import math
+
+from .._checkpoint.tensors import Tensor
+from .._report import Change
+from .._tables.dtypes import FLOAT16
+from .._tables.findings import WARNING
+from .conversion import Conversion
+
+_OUTCOMES = {"clamp": " They became the largest that does.", "inf": " They became inf."}
+
+
+def report_losses(conversion: Conversion) -> None:
+    for tensor, change in conversion.casts:
+        stats = tensor.stats
+        change.max_abs_error, change.max_rel_error, change.overflow, change.underflow = stats[:4]
+        if stats.overflow:
+            _report_overflow(conversion, tensor, change)
+        if stats.underflow:
+            message = f"{_values(stats.underflow)} became zero in {change.to}."
+            conversion.find("underflow", change.path, message, wider=_wider(tensor))
+        if stats.integers:
+            message = f"{_values(stats.integers)} changed that were whole numbers above 2^24."
+            conversion.find("large-integers", change.path, message)
+
+
+def _report_overflow(conversion: Conversion, tensor: Tensor, change: Change) -> None:
+    outcome = _OUTCOMES.get(conversion.options.on_overflow, "")
+    message = f"{_values(tensor.stats.overflow)} will not fit {change.to}.{outcome}"
+    if math.prod(tensor.shape) < tensor.end - tensor.offset:
+        message += " This view skips some of its storage, and they may lie there."
+    if outcome:
+        advice = f"{_wider(tensor)}Check that the model does not depend on them."
+        conversion.find("overflow", change.path, message, WARNING, advice)
+    else:
+        conversion.find("overflow", change.path, message, wider=_wider(tensor))
+
+
+def _wider(tensor: Tensor) -> str:
+    return "Use --dtype bfloat16, or spare it with --keep. " if tensor.target is FLOAT16 else ""
+
+
+def _values(count: int) -> str:
+    return "1 value" if count == 1 else f"{count:,} values"

@@ -1,0 +1,34 @@
+"""What holds for the source, whatever is then cut from it."""
+
+from __future__ import annotations
+
+from .._checkpoint.imports import is_dangerous
+from .._checkpoint.walk import is_container
+from .conversion import Conversion
+
+
+def report_source(conversion: Conversion) -> None:
+    checkpoint = conversion.checkpoint
+    archives = [site.node.checkpoint for site in conversion.inventory.archives]
+    names = checkpoint.names.union(*(archive.names for archive in archives))
+    for name in sorted(filter(is_dangerous, names)):
+        conversion.find(
+            "dangerous-import",
+            "",
+            f"The pickle names {name}, which can run any code on your computer. ckptconv did not "
+            "run it, but loading with weights_only=False would.",
+        )
+    reached = {id(site.node) for site in conversion.inventory.calls} | set(
+        map(id, conversion.inventory.tensors)
+    )
+    reached.update(conversion.inventory.entered)
+    for pickle in checkpoint.pickles.values():
+        if any(id(node) not in reached and is_container(node) for node in pickle.discarded):
+            conversion.find(
+                "discarded-call",
+                "",
+                "The pickle makes a call and throws its result away. torch writes no such thing, "
+                "so the file may have been tampered with. The output leaves the call out.",
+            )
+    for wrapping in checkpoint.wrapping:
+        conversion.change("container", "", wrapping, "plain file")

@@ -1,0 +1,75 @@
+"""The tensors that --dtype leaves alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .._checkpoint.inventory import take_inventory
+from .._checkpoint.structure import attributes, entries, values_of
+from .._checkpoint.tensors import AnyTensor
+from .._checkpoint.walk import Walk
+from .conversion import Conversion
+from .patterns import covers, no_match
+from .scales import OTHER_SCALES, Quantized
+
+# Optimizer state that has been flattened is known only by its names.
+_MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg"}
+_NEVER_QUANTIZED = ("float32", "float16", "bfloat16", "bool")
+_SPARED = {  # the reason, and any advice besides the usual
+    "optimizer": (
+        "This is optimizer state, whose small values would vanish in 16 bits.",
+        "optimizer.load_state_dict casts it. A whole pickled optimizer cannot step until you do.",
+    ),
+    "scale": (
+        "This has the name of a quantization scale, which loaders expect as it was saved.",
+        None,
+    ),
+}
+
+
+def choose_spared(conversion: Conversion) -> None:
+    """This needs the whole source, before any is cut away."""
+    if not conversion.options.dtype:
+        return
+    tensors = conversion.inventory.tensors
+    for pattern in conversion.options.keep:
+        kept = [t for t, paths in tensors.items() if any(covers(pattern, p) for p in paths)]
+        if not kept:
+            raise no_match(
+                "--keep", pattern, (path for paths in tensors.values() for path in paths)
+            )
+        conversion.spared |= dict.fromkeys(kept, "kept")
+    conversion.spared = dict.fromkeys(_optimizer_state(conversion), "optimizer") | conversion.spared
+    is_quantized = any(t.dtype.size <= 4 and t.dtype.name not in _NEVER_QUANTIZED for t in tensors)
+    quantized = Quantized(p for t, paths in tensors.items() if t.dtype.size == 1 for p in paths)
+    for tensor, paths in tensors.items():
+        for path in paths:
+            name = path.rpartition(".")[2]
+            if name in _MOMENTS:
+                conversion.spared.setdefault(tensor, "optimizer")
+            elif is_quantized and (name in OTHER_SCALES or quantized.has_scale(path)):
+                conversion.spared.setdefault(tensor, "scale")
+
+
+def _optimizer_state(conversion: Conversion) -> Iterable[AnyTensor]:
+    """Without a live optimizer's `params` and the keys of its `state`, which are the model's."""
+    found = []
+    for site in Walk({"": conversion.checkpoint.root}, conversion.budget):
+        if site.first and site.path.endswith("param_groups") and site.parent is not None:
+            owner = values_of(entries(site.parent)) or values_of(attributes(site.parent))
+            found += (entries(owner.get("state")) or [])[1::2]
+            for group in site.node if type(site.node) is list else ():
+                found += [v for k, v in values_of(entries(group)).items() if k != "params"]
+    return take_inventory({"": found}, conversion.budget).tensors
+
+
+def note_spared(conversion: Conversion) -> None:
+    for tensor, paths in conversion.inventory.tensors.items():
+        reason = _SPARED.get(conversion.spared.get(tensor, ""))
+        if (
+            reason
+            and tensor.dtype.kind == "float"
+            and tensor.target.name != conversion.options.dtype
+        ):
+            message = f"--dtype was not applied. {reason[0]}"
+            conversion.find("dtype-spared", paths[0], message, advice=reason[1])

@@ -1,0 +1,62 @@
+"""A reader for each format. The first in READERS that matches an input reads it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.dialect import Context
+from .._checkpoint.model import Model, Part
+from .._errors import ReadError
+from .._streaming.blobs import Blob
+from .._streaming.files import Files, reading
+from .._tables import formats, limits
+from .._trees.source import Input, Source
+from . import foreign, gzip, legacy, safetensors, sharded, tar, unzipped, zip
+from .reader import Reader
+
+READERS: tuple[Reader, ...] = (
+    sharded.READER,
+    foreign.DISTRIBUTED,
+    unzipped.READER,
+    unzipped.ANY_FOLDER,  # takes every other folder
+    zip.READER,
+    safetensors.READER,
+    gzip.READER,
+    tar.READER,
+    foreign.READER,
+    legacy.READER,  # takes every other file, as an old pickle has no signature
+)
+SUFFIXES = (*formats.SUFFIXES, *(suffix for reader in READERS for suffix in reader.suffixes))
+
+
+def _reader_for(found: Input) -> Reader:
+    return next(reader for reader in READERS if reader.matches(found))
+
+
+def is_searched(source: Source) -> bool:
+    """Whether it is a folder to look for checkpoints in, rather than one checkpoint."""
+    return source.is_folder and _reader_for(source.open(Files())) is unzipped.ANY_FOLDER
+
+
+def sniff(source: Source) -> formats.Format:
+    """A quick look, for naming the output. If it fails, reading the source will say why."""
+    with suppress(ReadError), reading() as files:
+        found = source.open(files)
+        look = _reader_for(found).sniff
+        return (look and look(found, files)) or formats.ZIP
+    return formats.ZIP
+
+
+def read_source(source: Source, files: Files) -> tuple[Model, Context]:
+    context = Context(files, limits.Budget(), _read_blob)
+    found = source.open(files)
+    result = _reader_for(found).read(found, context)
+    return result if isinstance(result, Model) else Model(result.format, [Part(result)]), context
+
+
+def _read_blob(blob: Blob, context: Context) -> Checkpoint:
+    found = Input.of(blob)
+    result = _reader_for(found).read(found, context)
+    assert isinstance(result, Checkpoint)  # only what the user names can be a whole model
+    return result

@@ -1,0 +1,89 @@
+"""Finds the checkpoint among the entries of a zip, a tar or a folder."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterable
+
+from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.dialect import Context
+from .._errors import ReadError, damaged
+from .._streaming.blobs import Blob
+from .._streaming.files import Files
+from .._tables.formats import SUFFIXES
+from .._trees.tree import Entry, Kind
+from . import foreign, torch_zip
+
+_BESIDE_DATA_PKL = ("version", ".data/version", "byteorder", "constants.pkl")
+
+
+def members_of(entries: Iterable[Entry], files: Files) -> dict[str, Blob]:
+    return {e.name: e.open(files) for e in entries if e.kind is Kind.FILE and not e.is_litter}
+
+
+def read(entries: Iterable[Entry], container: str, context: Context) -> Checkpoint:
+    everything = [entry for entry in entries if entry.kind is Kind.FILE]
+    members = members_of(everything, context.files)
+    first = _under(next(iter(members), "").partition("/")[0] + "/", members)
+    foreign.refuse_members(members)
+    foreign.refuse_members(first)
+    tops = _torch_folders(members)
+    if not tops and "version" in first and set(candidates(first)) <= {"version", "constants.pkl"}:
+        raise damaged("its data.pkl is missing")
+    if not tops:
+        return _open_only_checkpoint(members, container, context)
+    top = min(tops, key=len)
+    inner = _under(top, members)
+    foreign.refuse_members(inner)
+    if any(not other.startswith(top) for other in tops):
+        raise not_one("several unzipped checkpoints")
+    if any(".." in name.replace("\\", "/").split("/") for name in inner if ".." in name):
+        raise damaged("a member's name leads out of the archive")
+    as_torch_wants = top.count("/") == 1 and all(e.name.startswith(top) for e in everything)
+    checkpoint = torch_zip.read(inner, context)
+    if container != "zip":
+        checkpoint.wrapping.append(container)
+    elif not as_torch_wants:  # one folder and nothing else
+        checkpoint.wrapping.append("rezipped folder")
+    return checkpoint
+
+
+def unwrapped(blob: Blob, wrapping: str, context: Context) -> Checkpoint:
+    checkpoint = context.open_nested(blob)
+    checkpoint.wrapping.insert(0, wrapping)
+    return checkpoint
+
+
+def _under(prefix: str, members: dict[str, Blob]) -> dict[str, Blob]:
+    return {name[len(prefix) :]: b for name, b in members.items() if name.startswith(prefix)}
+
+
+def _torch_folders(members: dict[str, Blob]) -> list[str]:
+    """A data.pkl with none of torch's records beside it is an ordinary pickle of that name."""
+    folders = {name.rpartition("/")[0] for name in members}
+    tops = (n.removesuffix("data.pkl") for n in members if f"/{n}".endswith("/data.pkl"))
+    return [
+        top
+        for top in tops
+        if top + "data" in folders or any(top + name in members for name in _BESIDE_DATA_PKL)
+    ]
+
+
+def not_one(what: str) -> ReadError:
+    return ReadError(
+        "not-a-checkpoint", f"This archive holds {what}. Unpack it and convert what you need."
+    )
+
+
+def candidates(members: dict[str, Blob]) -> list[str]:
+    """The members that may be checkpoints. Alone, one may have any name."""
+    named = [name for name in members if name.lower().removesuffix(".gz").endswith(SUFFIXES)]
+    return list(members) if len(members) == 1 else named
+
+
+def _open_only_checkpoint(members: dict[str, Blob], wrapping: str, context: Context) -> Checkpoint:
+    names = candidates(members)
+    if len(names) != 1:
+        listed = ", ".join(posixpath.basename(name) for name in names[:4])
+        raise not_one(f"several checkpoints ({listed})" if names else "no checkpoint")
+    return unwrapped(members[names[0]], wrapping, context)

@@ -1,0 +1,97 @@
+"""Reads `torch.save` streams from before 1.6, and plain pickles.
+
+A stream is five pickles (magic, version, system, object, storage keys), then each storage as an
+element count and its bytes, always little-endian.
+"""
+
+from __future__ import annotations
+
+from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.dialect import Context, TorchDialect
+from .._errors import ReadError, damaged, truncated
+from .._pickles.nodes import Node, Tuple, text_of
+from .._streaming.blobs import Blob
+from .._streaming.inflate import GZIP_MAGIC
+from .._tables.formats import LEGACY, PICKLE
+from .._trees import zip
+from .._trees.source import Input
+from . import foreign
+from .reader import Reader
+from .storage_ids import StorageTable, as_tuple, key_of, window
+
+MAGIC = 0x1950A86A20F9469CFC6C
+VERSION = 1001
+
+
+def _read(found: Input, context: Context) -> Checkpoint:
+    head = found.head
+    if zip.MAGIC.startswith(head) or GZIP_MAGIC.startswith(head):
+        raise truncated("in its first bytes")
+    try:
+        return _read_pickles(found.blob, context)
+    except ReadError as error:
+        if error.code in ("limit", "not-a-checkpoint", "source-changed"):
+            raise
+        if foreign.is_joblib(found.blob):
+            raise foreign.refusal("joblib") from None
+        # Below protocol 2 a pickle has no signature, so any text can start like one.
+        if head[0] == 0x80 or b"ctorch" in head or head.startswith(b"L11954703"):
+            raise
+        raise foreign.unrecognised(head) from None
+
+
+def _read_pickles(blob: Blob, context: Context) -> Checkpoint:
+    plain = TorchDialect(context)
+    first = plain.read(blob)
+    if type(first.root) is not int or first.root != MAGIC:
+        foreign.refuse_pickle(first.names)
+        if blob.read(first.end, 1024).strip(b"\0\r\n"):
+            raise ReadError(
+                "unsupported",
+                "More data follows the pickle, as when several objects are dumped into one file. "
+                "ckptconv would lose it. Save each object to a file of its own.",
+            )
+        return Checkpoint(PICKLE, {"data": first})
+
+    version = plain.read(blob, first.end)
+    if type(version.root) is not int or version.root != VERSION:
+        raise damaged("its format version is not one that torch wrote")
+    system = plain.read(blob, version.end)
+    table = StorageTable()
+    pickle = TorchDialect(context, lambda node: _resolve(node, table)).read(blob, system.end)
+    keys = plain.read(blob, pickle.end)
+    pickle.names |= first.names | version.names | system.names | keys.names
+    if type(keys.root) is not list:
+        raise damaged("its list of storages is not valid")
+
+    at, waiting = keys.end, table.storages
+    for key in map(key_of, keys.root):
+        storage = waiting.pop(key, None)
+        if storage is None:
+            raise damaged(f"the storage {key} is listed twice, or is never used")
+        if at + 8 + storage.size > blob.size:
+            raise truncated("inside its tensor data")
+        if int.from_bytes(blob.read(at, 8), "little") * storage.dtype.size != storage.size:
+            raise damaged(f"the storage {key} is not the size that its tensors expect")
+        storage.blob = blob.slice(at + 8, storage.size)
+        at += 8 + storage.size
+    if waiting:
+        raise damaged(f"the storage {next(iter(waiting))} is missing")
+    return Checkpoint(LEGACY, {"data": pickle})
+
+
+def _resolve(identifier: Node, table: StorageTable) -> Node:
+    identifier = as_tuple(identifier)
+    if type(identifier) is not Tuple or len(identifier) not in (4, 6):
+        raise damaged("its pickle has a persistent id that is not one of torch's")
+    if text_of(identifier[0]) == "module":  # a class with its source code; zip files omit that
+        return identifier[1]
+    storage, view = table(Tuple(identifier[:5])), identifier[-1]
+    if view is None:
+        return storage
+    if type(view) is not Tuple or len(view) != 3:
+        raise damaged("a storage view is not valid")
+    return window(storage, view[1], view[2])
+
+
+READER = Reader(lambda _: True, _read)

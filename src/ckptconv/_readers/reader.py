@@ -1,0 +1,24 @@
+"""What a reader is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.dialect import Context
+from .._checkpoint.model import Model
+from .._streaming.files import Files
+from .._tables.formats import Format
+from .._trees.source import Input
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A refusal is a reader too: its `read` raises."""
+
+    matches: Callable[[Input], bool]
+    read: Callable[[Input, Context], Checkpoint | Model]
+    # For naming the output before anything is parsed. Without it, the output is a .pt file.
+    sniff: Callable[[Input, Files], Format | None] | None = None
+    suffixes: tuple[str, ...] = ()  # for a folder search to take, besides the usual ones

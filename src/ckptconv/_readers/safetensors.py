@@ -1,0 +1,113 @@
+"""Reads safetensors files. The safetensors library checks every header."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.dialect import Context
+from .._checkpoint.tensors import Storage, Tensor
+from .._errors import damaged, truncated, unsupported
+from .._pickles.nodes import Dict, Pickle
+from .._streaming.atomic import write_errors
+from .._streaming.blobs import Blob
+from .._streaming.files import DiskFile
+from .._streaming.sections import row_major
+from .._tables import limits
+from .._tables.dtypes import BY_SAFETENSORS, FLOAT4
+from .._tables.formats import SAFETENSORS
+from .._trees.source import Input
+from .reader import Reader
+
+METADATA = "__metadata__"
+
+
+def _matches(found: Input) -> bool:
+    head = found.head
+    return head[4:8] == bytes(4) and any(head[:4]) and head[8:].lstrip()[:1] in (b"{", b"")
+
+
+def complaint(path: Path) -> str | None:
+    """What the safetensors library has against the file's header."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(str(path), "numpy"):
+            return None
+    except SafetensorError as error:
+        return str(error)
+
+
+def _check_header(blob: Blob, header: bytes) -> None:
+    source = blob.source
+    direct = isinstance(source, DiskFile) and blob.size == source.status.st_size
+    if direct and isinstance(source, DiskFile) and str(source.path).isprintable():
+        try:
+            problem = complaint(source.path)
+        except OSError:
+            raise source.changed() from None
+    else:  # the library takes only paths, so give it the header in an otherwise empty file
+        import tempfile
+
+        with write_errors(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "header.safetensors")
+            with path.open("wb") as file:
+                file.write(header)
+                file.truncate(blob.size)
+            problem = complaint(path)
+    if problem is not None:
+        raise damaged(f"safetensors rejects its header ({problem})")
+
+
+def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        raise damaged("its header names a tensor twice")
+    return result
+
+
+def _read_header(blob: Blob) -> tuple[dict[str, Any], int]:
+    start = 8 + int.from_bytes(blob.read(0, 8), "little")
+    if start > blob.size:
+        raise truncated("inside its safetensors header")
+    if start > limits.DIRECTORY_BYTES:
+        raise limits.exceeded(f"its header is over {limits.DIRECTORY_BYTES // limits.MIB} MiB")
+    raw = blob.read(0, start)
+    if raw.count(b"[") + raw.count(b"{") > limits.PICKLE_OBJECTS // 2:
+        raise limits.exceeded("its header has too many entries")
+    try:
+        header = json.loads(raw[8:], object_pairs_hook=_no_repeats)
+        ends = (entry["data_offsets"][1] for name, entry in header.items() if name != METADATA)
+        if start + max(ends, default=0) > blob.size:
+            raise truncated("inside its tensor data")
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise damaged("its safetensors header is not valid") from None
+    _check_header(blob, raw)
+    return header, start
+
+
+def _read(found: Input, context: Context) -> Checkpoint:
+    blob = found.blob
+    header, start = _read_header(blob)
+    metadata = header.pop(METADATA, None) or {}
+    context.budget.spend(steps=len(header))
+    root = Dict()
+    for name, entry in header.items():
+        if type(entry["dtype"]) is not str:  # the library takes {"F32": null} as well
+            raise damaged("its safetensors header is not valid")
+        dtype, shape = BY_SAFETENSORS.get(entry["dtype"]), entry["shape"]
+        if dtype is None or (dtype is FLOAT4 and shape[-1] % 2):
+            raise unsupported(f"torch has no dtype for the {entry['dtype']} tensor {name}")
+        if len(shape) > limits.DIMENSIONS:
+            raise limits.exceeded(f"a tensor has more than {limits.DIMENSIONS} dimensions")
+        if dtype is FLOAT4:
+            shape[-1] //= 2  # torch counts the pairs
+        first, last = entry["data_offsets"]
+        storage = Storage(dtype, last - first, "cpu", blob.slice(start + first, last - first))
+        root += name, Tensor(storage, 0, shape, row_major(shape))
+    return Checkpoint(SAFETENSORS, {"data": Pickle(root)}, metadata=metadata)
+
+
+READER = Reader(_matches, _read, sniff=lambda *_: SAFETENSORS)

@@ -1,0 +1,23 @@
+"""Tar files: torch 0.1's own format, or an archive that holds a checkpoint."""
+
+from __future__ import annotations
+
+from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.dialect import Context
+from .._trees.source import Input
+from . import archive
+from .reader import Reader
+
+
+def _read(found: Input, context: Context) -> Checkpoint:
+    from .._trees.tar import read_tar  # tarfile is slow to import, and seldom needed
+    from . import torch_tar
+
+    tree = read_tar(found.blob, whole_with=torch_tar.MEMBERS)
+    members = archive.members_of(tree.walk(), context.files)
+    if members.keys() >= torch_tar.MEMBERS:
+        return torch_tar.read(members, context)
+    return archive.read(tree.walk(), "tar", context)
+
+
+READER = Reader(lambda found: found.head[257:262] == b"ustar", _read)

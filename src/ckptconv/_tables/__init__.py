@@ -1,0 +1,1 @@
+"""What ckptconv knows, as data: dtypes, formats, targets, findings and limits."""

@@ -1,0 +1,133 @@
+"""Every code of finding and every kind of change. A test holds docs/findings.md to these."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+BLOCKER, WARNING, NOTE = SEVERITIES = ("blocker", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Usual:
+    """What a finding says unless its pass knows better. The pass fills in each `{blank}`."""
+
+    severity: str
+    advice: str
+    varies: bool = False  # its message differs from place to place, but one is printed for all
+    warns_on_load: bool = False  # `load` has no report, so it gives a Python warning
+
+
+_ON_CPU = "Or run it on the CPU: convert with --target cpu."
+
+FINDINGS = {
+    "quantized": Usual(BLOCKER, f"Get the model's unquantized weights. {_ON_CPU}"),
+    "compressed-sparse": Usual(
+        BLOCKER, f"Load it on the CPU and call .to_dense() or .to_sparse_coo() on it. {_ON_CPU}"
+    ),
+    "unsupported-dtype": Usual(BLOCKER, f"Get the model's float16 or bfloat16 weights. {_ON_CPU}"),
+    "scaled-float8": Usual(BLOCKER, "Get the model's float16 or bfloat16 weights."),
+    "overflow": Usual(
+        BLOCKER,
+        "{wider}To accept the loss, use --on-overflow clamp or --on-overflow inf.",
+        varies=True,
+        warns_on_load=True,
+    ),
+    "device-generator": Usual(
+        BLOCKER, "Leave it out with --drop, and seed a new one after loading."
+    ),
+    "unwritable-tensor": Usual(BLOCKER, "{instead}, or leave it out with --drop."),
+    "script-literal": Usual(
+        BLOCKER,
+        "Script or trace the model again in float32 on the CPU, or take only its weights with "
+        "--state-dict. --best-effort writes the file with this left as it is.",
+        varies=True,
+    ),
+    "script-range": Usual(
+        BLOCKER,
+        "Script or trace the model again in {dtype}, or take only its weights with --state-dict. "
+        "If the number never meets a tensor, it is harmless{then}.",
+        varies=True,
+    ),
+    "script-precision": Usual(
+        WARNING,
+        "Compare its outputs with the source's. To leave the code alone, convert without --dtype "
+        "and cast the module after loading it.",
+    ),
+    "config-dtype": Usual(
+        WARNING,
+        "Copy the model's folder, put the output there as its only weights, under the usual "
+        'name, and change this to "{dtype}".',
+    ),
+    "dangerous-import": Usual(
+        WARNING, "Unless you trust this file, take only its weights: use --format safetensors."
+    ),
+    "discarded-call": Usual(WARNING, "Check where the file came from."),
+    "float8-widened": Usual(WARNING, "Check that the model still fits in your memory."),
+    "underflow": Usual(
+        WARNING,
+        "{wider}It matters only if the model divides by them or takes their logarithm.",
+        varies=True,
+    ),
+    "large-integers": Usual(
+        WARNING,
+        "If they are ids, counts or times, save that tensor as int64 instead.",
+        varies=True,
+        warns_on_load=True,
+    ),
+    "other-weights": Usual(WARNING, "For these, convert with --select {path}.", warns_on_load=True),
+    "state-dict-uncertain": Usual(
+        WARNING,
+        "If load_state_dict objects, convert to a whole .pt and call the model's state_dict().",
+        warns_on_load=True,
+    ),
+    "nested-tensor": Usual(
+        WARNING, "If moving it fails, pad it on the CPU with .to_padded_tensor(0)."
+    ),
+    "link-left-out": Usual(
+        WARNING,
+        "If the model needs it, put the file itself in the source folder and convert again.",
+    ),
+    "mobile-bytecode": Usual(
+        WARNING, "Load the output with torch.jit.load; _save_for_lite_interpreter makes it again."
+    ),
+    "minimum-version": Usual(NOTE, "With older ones, keep it on the CPU."),
+    "unregistered-tensor": Usual(
+        NOTE, '{first} Or load with map_location="mps", which moves every tensor.'
+    ),
+    "buffer-may-be-hidden": Usual(
+        NOTE, "Read it once after loading. If it is not the tensor, leave out --register-buffers."
+    ),
+    "device-string": Usual(
+        NOTE,
+        'If the code moves things there, set it to "mps" or "cpu" after loading.',
+        varies=True,
+    ),
+    "enum-value": Usual(
+        NOTE, "If the code uses it on tensors, choose the member for {value} after loading."
+    ),
+    "dtype-spared": Usual(NOTE, "If it is an ordinary weight, cast it after loading."),
+    "numpy-float64": Usual(
+        NOTE, 'If your code makes one, call .astype("float32") on the array first.'
+    ),
+    "rng-state": Usual(
+        NOTE, "Load without map_location, or with ckptconv.load, which leaves it on the CPU."
+    ),
+    "wrapper-prefix": Usual(NOTE, "If your model is not wrapped too, convert with --strip-prefix."),
+    "script-device": Usual(
+        NOTE,
+        'If that mixes devices, use ckptconv.load(path, "mps", weights_only=False), which writes '
+        "the device into the code.",
+    ),
+}
+
+CHANGES = {  # each kind, and what the text counts them as
+    "dtype": "tensor",
+    "device": "device tag",
+    "type": "type name",
+    "class": "class name",
+    "container": "container",
+    "code": "code literal",
+    "config": "setting",
+    "prefix": "name",
+    "buffer": "tensor",
+}

@@ -1,0 +1,67 @@
+"""Named blobs, wherever they are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from .._streaming.blobs import Blob
+from .._streaming.files import Files
+
+
+class Kind(Enum):
+    FILE = auto()
+    FOLDER = auto()
+    OTHER = auto()  # a link in an archive, a broken link, a pipe or a device
+
+
+@dataclass(slots=True)
+class Entry:
+    name: str  # from the top of the tree, with "/" between folders, as an archive spells it
+    kind: Kind
+    content: Blob | Path | None = None  # a file on disk is opened only when it is wanted
+    header: Any = None  # the archive's own record of it, for packing it again
+    link: Path | None = None  # where it leads, if it is a link on disk. `kind` is that of the end
+
+    @property
+    def base_name(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    @property
+    def is_litter(self) -> bool:
+        """Whether Finder made it."""
+        name = self.name
+        return name.startswith(("__MACOSX/", "._")) or name.endswith(".DS_Store") or "/._" in name
+
+    def open(self, files: Files) -> Blob:
+        assert self.content is not None
+        return self.content if isinstance(self.content, Blob) else files.open(self.content)
+
+
+class Tree:
+    """Every entry in its own order, with folders, links and litter."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._entries = entries
+
+    def walk(self, enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+        """`enter` is given the name of a folder, and says whether to go into it."""
+        for entry in self._entries:
+            if enter is None or all(map(enter, _folders_above(entry.name))):
+                yield entry
+
+    def top(self) -> list[Entry]:
+        return list(self.walk(enter=lambda _: False))
+
+    def get(self, name: str) -> Entry | None:
+        return next((entry for entry in self._entries if entry.name == name), None)
+
+    def has_file(self, name: str) -> bool:
+        return (entry := self.get(name)) is not None and entry.kind is Kind.FILE
+
+
+def _folders_above(name: str) -> list[str]:
+    return [str(folder) for folder in PurePosixPath(name).parents if folder.name]

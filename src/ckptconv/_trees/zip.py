@@ -1,0 +1,81 @@
+"""A zip archive as a tree of lazy blobs, whose ranges have been checked."""
+
+from __future__ import annotations
+
+import struct
+import zipfile
+
+from .._errors import ReadError, damaged, truncated
+from .._streaming.blobs import Blob, BlobFile, ByteSource, Checksum
+from .._streaming.files import Files
+from .._streaming.inflate import Deflated
+from .._tables import limits
+from .tree import Entry, Kind, Tree
+
+MAGIC = b"PK\x03\x04"
+_LOCAL = struct.Struct("<4s22xHH")
+
+
+def _directory(blob: Blob) -> tuple[list[zipfile.ZipInfo], int]:
+    try:
+        with zipfile.ZipFile(BlobFile(blob)) as archive:
+            return archive.infolist(), archive.start_dir
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, struct.error) as error:
+        tail = blob.read(max(blob.size - (1 << 16), 0), 1 << 16)
+        if not 0 <= tail.rfind(b"PK\x05\x06") <= len(tail) - 22:  # the last end record is whole
+            raise truncated("before its zip directory") from None
+        raise damaged(f"its zip directory is not valid ({error})") from None
+
+
+def read_zip(blob: Blob, files: Files) -> Tree:
+    infos, directory_start = _directory(blob)
+    if len(infos) > limits.ZIP_MEMBERS:
+        raise limits.exceeded(f"its archive has more than {limits.ZIP_MEMBERS:,} members")
+    infos.sort(key=lambda info: info.header_offset)
+    if not infos or infos[0].header_offset:  # the directory found belongs to an embedded archive
+        raise truncated("before its zip directory")
+    limits.check_growth("its compressed data", sum(info.file_size for info in infos), blob.size)
+
+    entries: list[Entry] = []
+    folded: set[str] = set()
+    end = 0
+    for info in infos:
+        name, at = info.filename, info.header_offset
+        if at < end:
+            raise damaged(f"the member {name} overlaps another")
+        header = blob.read(at, _LOCAL.size)
+        if len(header) < _LOCAL.size or header[:4] != MAGIC:
+            raise damaged(f"the member {name} is not where the zip directory says")
+        _, name_size, extra_size = _LOCAL.unpack(header)
+        start = at + _LOCAL.size + name_size + extra_size
+        end = start + info.compress_size
+        if end > directory_start:
+            raise damaged(f"the member {name} runs past the end of the data")
+        if name.endswith("/"):
+            entries.append(Entry(name, Kind.FOLDER, None, info))
+            continue
+        key = name.lower()  # torch finds members whatever their case
+        if key in folded:
+            raise damaged(f"it has two members named {name}")
+        folded.add(key)
+        entries.append(Entry(name, Kind.FILE, _member(blob, start, info, files), info))
+    return Tree(entries)
+
+
+def _member(blob: Blob, start: int, info: zipfile.ZipInfo, files: Files) -> Blob:
+    source: ByteSource = blob.source
+    name, size, offset, checksum = info.filename, info.file_size, blob.offset + start, blob.checksum
+    if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ReadError(
+            "unsupported",
+            f"The member {name} is encrypted, or compressed in a way that torch does not read. "
+            "Unzip the file and convert what comes out.",
+        )
+    if info.compress_type == zipfile.ZIP_DEFLATED:
+        source = Deflated(blob.slice(start, info.compress_size), size, name, files)
+        offset, checksum = 0, None
+    elif size != info.compress_size:
+        raise damaged(f"the member {name} has two different sizes")
+    if info.CRC:  # torch can be told to leave them zero
+        checksum = Checksum(source, offset, size, info.CRC, name)
+    return Blob(source, offset, size, checksum)

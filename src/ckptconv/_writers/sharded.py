@@ -1,0 +1,107 @@
+"""Plans a folder of shards that `from_pretrained` opens."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.model import Shards
+from .._checkpoint.structure import entries, tensor_in, values_of
+from .._errors import bad_option
+from .._pickles.nodes import Dict, Node, Pickle
+from .._tables.formats import SAFETENSORS, SHARDED_PT, SHARDED_SAFETENSORS, ZIP, Format
+from . import safetensors, torch_zip
+from .storages import plan_storages
+from .writer import Contents, Loading, OutputFile, Writer
+
+
+def _size(node: Node) -> int:
+    tensor = tensor_in(node)
+    return math.prod(tensor.shape) * tensor.target.size if tensor else 0
+
+
+def _split(
+    held: dict[str, Node], shards: Shards | None, limit: int | None
+) -> list[dict[str, Node]]:
+    groups: dict[object, dict[str, Node]] = {}
+    room = 0
+    for name, node in held.items():
+        key: object
+        if limit is None:
+            key = shards.home.get(id(tensor_in(node))) if shards else None
+        else:
+            if not groups or _size(node) > room:
+                groups[len(groups)], room = {}, limit
+            key, room = len(groups) - 1, room - _size(node)
+        groups.setdefault(key, {})[name] = node
+    return list(groups.values())
+
+
+def _names(shards: Shards | None, kind: Format) -> tuple[str, str, str]:
+    """The shards' stem and suffix, and the index's name."""
+    suffix = "safetensors" if kind is SAFETENSORS else "bin"
+    stem, tail = "model", "json"
+    if shards is not None:
+        head, _, tail = shards.index_name.partition(".index.")
+        stem = head.rpartition(".")[0] or head
+    if stem in ("model", "pytorch_model") and (shards is None or shards.format is not kind):
+        stem = "model" if kind is SAFETENSORS else "pytorch_model"
+    variant = tail.removesuffix("json").rstrip(".")
+    return f"{stem}.{variant}".rstrip("."), suffix, f"{stem}.{suffix}.index.{tail}"
+
+
+def _plan(kind: Format, contents: Contents) -> list[OutputFile]:
+    """`kind` is the format of each shard."""
+    checkpoint, shards = contents.checkpoint, contents.shards
+    if entries(checkpoint.root) is not checkpoint.root:
+        raise bad_option("That selection is not a set of weights. Give -o a file's name.")
+    held = values_of(checkpoint.root)
+    if not held:
+        raise bad_option("No weights are left to write. Drop fewer of them.")
+    if kind is not SAFETENSORS:
+        plan_storages(contents.tensors, contents.reshaped)
+    groups = _split(held, shards, contents.options.max_shard_size)
+    stem, suffix, index_name = _names(shards, kind)
+    files = []
+    weight_map: dict[str, str] = {}
+    for number, group in enumerate(groups, 1):
+        file = _plan_shard(kind, group, contents)
+        file.name = f"{stem}-{number:05}-of-{len(groups):05}.{suffix}"
+        weight_map |= dict.fromkeys(group, file.name)
+        files.append(file)
+    index = _index(shards, weight_map, sum(map(_size, held.values())))
+    return [*files, OutputFile([json.dumps(index, indent=2).encode() + b"\n"], index_name)]
+
+
+def _plan_shard(kind: Format, group: dict[str, Node], contents: Contents) -> OutputFile:
+    if kind is SAFETENSORS:
+        return safetensors.plan_file(group, contents.checkpoint.metadata)
+    root = Dict(node for pair in group.items() for node in pair)
+    shard = Checkpoint(ZIP, {"data": Pickle(root, 3)})
+    return torch_zip.plan_archive(shard, contents.options.clamps)
+
+
+def _index(shards: Shards | None, weight_map: dict[str, str], size: int) -> dict[str, Any]:
+    index: dict[str, Any] = dict(shards.index) if shards else {}
+    metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
+    index["metadata"] = metadata | {"total_size": size}
+    if len(weight_map) < len(index.get("weight_map", ())):  # only the model's code can recount
+        index["metadata"].pop("total_parameters", None)
+    return index | {"weight_map": weight_map}
+
+
+def _load_line(loading: Loading) -> str:
+    return f"transformers.AutoModel.from_pretrained({loading.path})"
+
+
+def _folder_of(shard: Writer, folder: Format) -> Writer:
+    plan = partial(_plan, shard.format)
+    return replace(shard, format=folder, plan=plan, load_line=_load_line, suffix=None)
+
+
+PT_WRITER = _folder_of(torch_zip.WRITER, SHARDED_PT)
+SAFETENSORS_WRITER = _folder_of(safetensors.WRITER, SHARDED_SAFETENSORS)
