@@ -107,12 +107,14 @@ class _Comparison:
         self.casts = casts
         self.partners = {}
         self.alive = []
+        self.views = {}
         self.todo = deque()
 
     def run(self, actual, source):
         self.todo.append((actual, source))
         while self.todo:
             self.compare(*self.todo.popleft())
+        self.storages()
 
     def is_new_pair(self, a, b):
         """What is one thing on either side must be one thing on the other."""
@@ -173,11 +175,20 @@ class _Comparison:
         elif not b.is_meta:
             a, b = a.as_subclass(torch.Tensor), b.as_subclass(torch.Tensor)
             assert_bits(a, b.to(dtype))
-            assert (a.stride(), a.storage_offset()) == (b.stride(), b.storage_offset())
-            if b.numel():
-                self.is_new_pair(
-                    (a.untyped_storage().data_ptr(),), (b.untyped_storage().data_ptr(),)
-                )
+            assert a.stride() == b.stride()
+            storage = b.untyped_storage()
+            self.views.setdefault(storage.data_ptr() or id(b), []).append((a, b))
+
+    def storages(self):
+        """Views keep their places, unless they go to different dtypes and their storage is cut."""
+        for views in self.views.values():
+            casts = {(a.dtype, b.dtype) if a.dtype != b.dtype else None for a, b in views}
+            for a, b in views if len(casts) == 1 else ():
+                assert a.storage_offset() == b.storage_offset()
+                if b.numel():
+                    self.is_new_pair(
+                        (a.untyped_storage().data_ptr(),), (b.untyped_storage().data_ptr(),)
+                    )
 
 
 def plain_pickle(value, path, protocol=pickle.DEFAULT_PROTOCOL, device=None):

@@ -59,6 +59,9 @@ def load_weights(file, **options):
 
 
 def load_embedded(data):
+    """TorchScript is a program, so its bytes may differ, and it is not loaded."""
+    if b"/constants.pkl" in data:
+        return "TorchScript"
     return load_weights(io.BytesIO(data), map_location="cpu")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from .._errors import damaged, unsupported
 from .._pickles.nodes import Call, Dict, Global, Node, Pickle, Tuple, text_of
@@ -39,8 +39,7 @@ class DillType(Global):
     __slots__ = ()
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(NamedTuple):
     """What the readers of one source share."""
 
     files: Files
@@ -52,7 +51,7 @@ class Context:
         if self.depth >= limits.NESTED_CONTAINERS:
             raise limits.exceeded(f"it has more than {self.depth} containers inside each other")
         self.budget.spend(steps=100)
-        return self.open(blob, replace(self, depth=self.depth + 1))
+        return self.open(blob, self._replace(depth=self.depth + 1))
 
 
 def storage_type(node: Node) -> tuple[DType, bool]:

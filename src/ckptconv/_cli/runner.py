@@ -8,9 +8,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import typer
 
@@ -29,8 +28,7 @@ Progress = Callable[[int, int], None]
 Outcome = Report | CheckpointError
 
 
-@dataclass(frozen=True)
-class Printer:
+class Printer(NamedTuple):
     as_json: bool
     quiet: bool
 
@@ -56,8 +54,7 @@ class Printer:
             raise typer.Exit(2) from None
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     source: Source
     run: Callable[[Progress], Report]
     text: Callable[[Report], Iterable[Line]]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from .._errors import ReadError, bad_option
 from .._readers import SUFFIXES, is_searched
@@ -18,8 +18,7 @@ from .protection import place
 _SUFFIXES = (*SUFFIXES, *(f"{suffix}{z}" for suffix in SUFFIXES for z in (".gz", ".zip")))
 
 
-@dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     source: Source
     within: Path | None = None  # its folder under the one that was searched
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from .._options import Options
 from .._report import Report
@@ -20,8 +20,7 @@ from .protection import ProtectedSources
 from .steps import Progress, Work, collector_paused, opened
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     source: Source
     destination: Destination
     options: Options

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import os
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from .._errors import bad_option
 from .._options import AnyPath, Options, as_path, check_choice
@@ -21,8 +21,7 @@ _BY_SUFFIX = {writer.suffix: writer for writer in WRITERS if writer.suffix}
 _PACKING = (".gz", ".tgz", ".zip")
 
 
-@dataclass(frozen=True)
-class Destination:
+class Destination(NamedTuple):
     path: Path
     writer: Writer | None  # None for the source's own kind of file
     report: Path | None

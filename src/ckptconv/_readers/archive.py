@@ -18,12 +18,24 @@ _BESIDE_DATA_PKL = ("version", ".data/version", "byteorder", "constants.pkl")
 
 
 def members_of(entries: Iterable[Entry], files: Files) -> dict[str, Blob]:
-    return {e.name: e.open(files) for e in entries if e.kind is Kind.FILE and not e.is_litter}
+    return _split(entries, files)[0]
+
+
+def _split(entries: Iterable[Entry], files: Files) -> tuple[dict[str, Blob], list[str]]:
+    """The files, and the names of Finder's litter."""
+    members, litter = {}, []
+    for entry in entries:
+        if entry.kind is not Kind.FILE:
+            continue
+        if entry.is_litter:
+            litter.append(entry.name)
+        else:
+            members[entry.name] = entry.open(files)
+    return members, litter
 
 
 def read(entries: Iterable[Entry], container: str, context: Context) -> Checkpoint:
-    everything = [entry for entry in entries if entry.kind is Kind.FILE]
-    members = members_of(everything, context.files)
+    members, litter = _split(entries, context.files)
     first = _under(next(iter(members), "").partition("/")[0] + "/", members)
     foreign.refuse_members(members)
     foreign.refuse_members(first)
@@ -39,12 +51,11 @@ def read(entries: Iterable[Entry], container: str, context: Context) -> Checkpoi
         raise not_one("several unzipped checkpoints")
     if any(".." in name.replace("\\", "/").split("/") for name in inner if ".." in name):
         raise damaged("a member's name leads out of the archive")
-    as_torch_wants = top.count("/") == 1 and all(e.name.startswith(top) for e in everything)
     checkpoint = torch_zip.read(inner, context)
     if container != "zip":
         checkpoint.wrapping.append(container)
-    elif not as_torch_wants:  # one folder and nothing else
-        checkpoint.wrapping.append("rezipped folder")
+    elif top.count("/") != 1 or any(not name.startswith(top) for name in (*members, *litter)):
+        checkpoint.wrapping.append("rezipped folder")  # torch wants one folder and nothing else
     return checkpoint
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from .._checkpoint import inline
 from .._checkpoint.checkpoint import Archive, Checkpoint
 from .._checkpoint.dialect import Context
@@ -35,7 +33,7 @@ def open_embedded(checkpoint: Checkpoint, context: Context) -> Inventory:
                 site.holder[site.at] = opened[id(node)][1]
         if not found:
             return inventory
-        context = replace(context, depth=context.depth + 1)
+        context = context._replace(depth=context.depth + 1)
 
 
 def _open(node: Node, context: Context) -> Archive | None:

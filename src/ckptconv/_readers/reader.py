@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.dialect import Context
@@ -13,8 +13,7 @@ from .._tables.formats import Format
 from .._trees.source import Input
 
 
-@dataclass(frozen=True)
-class Reader:
+class Reader(NamedTuple):
     """A refusal is a reader too: its `read` raises."""
 
     matches: Callable[[Input], bool]

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -138,7 +137,7 @@ def _open(folder: Tree, name: str, files: Files) -> Blob:
 
 
 def _read_shard(folder: Tree, name: str, context: Context) -> Checkpoint:
-    own = replace(context, budget=limits.Budget())
+    own = context._replace(budget=limits.Budget())
     blob = _open(folder, name, context.files)
     with _naming(name):
         shard = own.open_nested(blob)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 BLOCKER, WARNING, NOTE = SEVERITIES = ("blocker", "warning", "note")
 
 
-@dataclass(frozen=True)
-class Usual:
+class Usual(NamedTuple):
     """What a finding says unless its pass knows better. The pass fills in each `{blank}`."""
 
     severity: str

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True, eq=False)
-class Format:
+class Format(NamedTuple):
     name: str  # in reports
     writer: str = "zip"  # the format that it is written in, unless another is asked for
     from_torch_save: bool = False

@@ -6,24 +6,22 @@ wheels, not from runs on an Apple GPU.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from . import dtypes
 from .dtypes import DType
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     code: str
     message: str
     advice: str | None = None  # in place of the code's usual one
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     name: str
-    casts: dict[DType, DType] = field(default_factory=dict)
-    rules: dict[str, Rule] = field(default_factory=dict)  # by dtype name or by layout
+    casts: dict[DType, DType]
+    rules: dict[str, Rule]  # by dtype name or by layout
     is_accelerator: bool = False  # whether the user will move the model off the CPU
 
 
@@ -70,5 +68,5 @@ MPS = Target(
     },
     is_accelerator=True,
 )
-CPU = Target("cpu")
+CPU = Target("cpu", casts={}, rules={})
 TARGETS = {target.name: target for target in (MPS, CPU)}

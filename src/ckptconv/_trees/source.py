@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,8 +33,7 @@ def is_index_name(name: str) -> bool:
     return ".index." in name.lower() and name.lower().endswith(".json")
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     path: Path
 
     @staticmethod

@@ -34,6 +34,8 @@ class Entry:
     def is_litter(self) -> bool:
         """Whether Finder made it."""
         name = self.name
+        if "_" not in name:
+            return False
         return name.startswith(("__MACOSX/", "._")) or name.endswith(".DS_Store") or "/._" in name
 
     def open(self, files: Files) -> Blob:
@@ -49,9 +51,10 @@ class Tree:
 
     def walk(self, enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
         """`enter` is given the name of a folder, and says whether to go into it."""
-        for entry in self._entries:
-            if enter is None or all(map(enter, _folders_above(entry.name))):
-                yield entry
+        if enter is None:
+            yield from self._entries
+        else:
+            yield from (e for e in self._entries if all(map(enter, _folders_above(e.name))))
 
     def top(self) -> list[Entry]:
         return list(self.walk(enter=lambda _: False))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -100,7 +99,7 @@ def _load_line(loading: Loading) -> str:
 
 def _folder_of(shard: Writer, folder: Format) -> Writer:
     plan = partial(_plan, shard.format)
-    return replace(shard, format=folder, plan=plan, load_line=_load_line, suffix=None)
+    return shard._replace(format=folder, plan=plan, load_line=_load_line, suffix=None)
 
 
 PT_WRITER = _folder_of(torch_zip.WRITER, SHARDED_PT)

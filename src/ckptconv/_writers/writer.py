@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.model import Shards
@@ -14,8 +15,7 @@ from .._streaming.sections import Section
 from .._tables.formats import Format
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
     """A part, as the passes left it."""
 
     checkpoint: Checkpoint
@@ -41,8 +41,7 @@ class OutputFile:
     embedded: list[tuple[bytes, OutputFile]] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Loading:
+class Loading(NamedTuple):
     """What the line of Python that loads an output depends on."""
 
     path: str  # in quotes
@@ -51,8 +50,7 @@ class Loading:
     weights_only: bool
 
 
-@dataclass(frozen=True, eq=False)
-class Writer:
+class Writer(NamedTuple):
     format: Format
     plan: Callable[[Contents], list[OutputFile]]
     load_line: Callable[[Loading], str]
