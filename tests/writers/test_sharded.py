@@ -399,3 +399,22 @@ def test_index_that_is_an_lfs_pointer():
     make_model("bin")
     Path("model", INDEXES["bin"]).write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
     assert_refused("model", f"{INDEXES['bin']}.*git lfs pull", "not-a-checkpoint")
+
+
+def test_only_finders_own_files_are_passed_over():
+    make_model("safetensors")
+    Path("model/__MACOSX").mkdir()
+    for name in ("old.DS_Store", "__MACOSX/notes.txt", ".DS_Store", "._config.json"):
+        Path("model", name).write_text("text")
+    ckptconv.convert("model", "out")
+    others = [name for name in files_in("out") if not name.startswith(("model", "config"))]
+    assert others == ["__MACOSX/notes.txt", "old.DS_Store"]
+
+
+@pytest.mark.parametrize("source", ["model", f"nowhere/{INDEXES['safetensors']}"])
+def test_an_index_that_is_not_there_is_not_found(source):
+    Path("model").mkdir()
+    Path("model", INDEXES["safetensors"]).symlink_to("gone")
+    with pytest.raises(ckptconv.ReadError) as caught:
+        ckptconv.convert(source, "out/")
+    assert caught.value.code == "not-found"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._errors import bad_option
 from .._options import AnyPath, Options, as_path, check_choice
-from .._readers import sniff
+from .._readers import OWN_SUFFIXES, sniff
 from .._tables.formats import Format
 from .._trees.source import Source
 from .._writers import PT, WRITERS, writer_for_flag, writer_named
@@ -59,7 +59,7 @@ def _file_suffix(old: str, writer: Writer | None, options: Options) -> str:
     if writer is not None and writer.suffix:
         return writer.suffix
     becomes_zip = options.format == PT.flag or options.state_dict
-    misleads = old.lower() in ("", *_BY_SUFFIX)
+    misleads = old.lower() in ("", *_BY_SUFFIX, *OWN_SUFFIXES)
     return ".pt" if misleads or (becomes_zip and not old.lower().endswith(_TORCH_SUFFIXES)) else old
 
 
@@ -94,7 +94,7 @@ def choose_destination(
     return Destination(output, writer, report_path)
 
 
-def _choose_writer(source: Format, options: Options, suffix: str) -> Writer | None:
+def _choose_writer(kind: Format, options: Options, suffix: str) -> Writer | None:
     """By the flags and the suffix of -o, or else by what the source seems to be."""
     if options.format:
         check_choice("--format", options.format, dict.fromkeys(w.flag for w in WRITERS if w.flag))
@@ -102,11 +102,11 @@ def _choose_writer(source: Format, options: Options, suffix: str) -> Writer | No
         return _writer_by_suffix(suffix, options)
     if options.max_shard_size:
         return writer_for_flag(options.format or "safetensors", is_folder=True)
-    own, names_a_torch_file = writer_named(source.writer), suffix in _TORCH_SUFFIXES
+    own, names_a_torch_file = writer_named(kind.written_as), suffix in _TORCH_SUFFIXES
     flag = options.format
-    if not flag and (own.holds_only_weights or source.is_folder):
+    if not flag and (own.holds_only_weights or kind.is_folder):
         flag = PT.flag if names_a_torch_file else own.flag
-    stays_a_folder = source.is_folder and not names_a_torch_file
+    stays_a_folder = kind.is_folder and not names_a_torch_file
     return writer_for_flag(flag, stays_a_folder) or writer_for_flag(flag)
 
 

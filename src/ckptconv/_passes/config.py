@@ -36,7 +36,7 @@ def update_config(conversion: Conversion) -> None:
 def check_config_beside(conversion: Conversion) -> None:
     """A model in one file is converted as a file, so its config.json stays as it is."""
     source = conversion.source
-    if conversion.part.shards or not is_other_copy(source.path.name):
+    if conversion.part.shards or not is_other_copy(source.name):
         return
     if (beside := source.beside(CONFIG)) is None:
         return

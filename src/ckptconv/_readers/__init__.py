@@ -11,7 +11,7 @@ from .._errors import ReadError
 from .._streaming.blobs import Blob
 from .._streaming.files import Files, reading
 from .._tables import formats, limits
-from .._trees.source import Input, Source
+from .._trees.source import Input, Source, is_index_name
 from . import foreign, gzip, legacy, safetensors, sharded, tar, unzipped, zip
 from .reader import Reader
 
@@ -27,7 +27,8 @@ READERS: tuple[Reader, ...] = (
     foreign.READER,
     legacy.READER,  # takes every other file, as an old pickle has no signature
 )
-SUFFIXES = (*formats.SUFFIXES, *(suffix for reader in READERS for suffix in reader.suffixes))
+OWN_SUFFIXES = tuple(suffix for reader in READERS for suffix in reader.suffixes)
+SUFFIXES = (*formats.SUFFIXES, *OWN_SUFFIXES)
 
 
 def _reader_for(found: Input) -> Reader:
@@ -45,7 +46,7 @@ def sniff(source: Source) -> formats.Format:
         found = source.open(files)
         look = _reader_for(found).sniff
         return (look and look(found, files)) or formats.ZIP
-    return formats.ZIP
+    return formats.SHARDED_PT if is_index_name(source.name) else formats.ZIP
 
 
 def read_source(source: Source, files: Files) -> tuple[Model, Context]:

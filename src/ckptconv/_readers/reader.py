@@ -20,4 +20,5 @@ class Reader(NamedTuple):
     read: Callable[[Input, Context], Checkpoint | Model]
     # For naming the output before anything is parsed. Without it, the output is a .pt file.
     sniff: Callable[[Input, Files], Format | None] | None = None
-    suffixes: tuple[str, ...] = ()  # for a folder search to take, besides the usual ones
+    # Those that mean this format alone. A folder search takes them, and no output is given one.
+    suffixes: tuple[str, ...] = ()

@@ -33,7 +33,9 @@ def _index_name(found: Input) -> str | None:
     """Like `from_pretrained`, prefer safetensors, and the plain model to a variant."""
     if found.folder is None or found.name:
         return found.name if is_index_name(found.name) else None
-    names = [e.name for e in found.folder.top() if _INDEX.fullmatch(e.name) and not e.is_litter]
+    names = [
+        e.name for e in found.folder.top() if _INDEX.fullmatch(e.name) and not e.is_finder_file
+    ]
     return min(names, key=lambda name: (".bin." in name, len(name), name), default=None)
 
 
@@ -92,7 +94,8 @@ def _shard_names(index: dict[str, Any], name: str) -> list[str]:
 def _read(found: Input, context: Context) -> Model:
     folder, index_name = found.folder, _index_name(found)
     assert folder is not None and index_name is not None
-    index = read_json(_open(folder, index_name, context.files), index_name)
+    listed = folder.get(index_name) or next(e for e in folder.top() if e.name == index_name)
+    index = read_json(listed.open(context.files), index_name)
     names = _shard_names(index, index_name)
     part = _scan(folder, Shards(index_name, index, SAFETENSORS, {}), names, context)
     held = fields(part.checkpoint.root)
@@ -101,7 +104,7 @@ def _read(found: Input, context: Context) -> Model:
             raise _invalid(f"{name} lacks {key}, which {index_name} lists")
     model = Model(_sniff(found), [part])
     for entry in folder.walk(enter=lambda name: not _is_hidden(name)):
-        if entry.name != index_name and entry.name not in names and not entry.is_litter:
+        if entry.name != index_name and entry.name not in names and not entry.is_finder_file:
             _add_other_file(model, entry, found.real, context.files)
     return model
 

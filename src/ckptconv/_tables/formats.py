@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 class Format(NamedTuple):
     name: str  # in reports
-    writer: str = "zip"  # the format that it is written in, unless another is asked for
+    written_as: str = "zip"  # the name of its output's format, unless another is asked for
     from_torch_save: bool = False
     needs_trust: bool = False  # whether loading it can run code, whatever it holds
     has_code: bool = False  # TorchScript, which needs every part of the checkpoint
@@ -17,11 +17,11 @@ class Format(NamedTuple):
 ZIP = Format("zip", from_torch_save=True)
 LEGACY = Format("legacy", from_torch_save=True)
 TAR = Format("tar", from_torch_save=True, needs_trust=True)
-PICKLE = Format("pickle", writer="pickle", needs_trust=True)
-TORCHSCRIPT = Format("torchscript", writer="torchscript", needs_trust=True, has_code=True)
-SAFETENSORS = Format("safetensors", writer="safetensors")
+PICKLE = Format("pickle", written_as="pickle", needs_trust=True)
+TORCHSCRIPT = Format("torchscript", written_as="torchscript", needs_trust=True, has_code=True)
+SAFETENSORS = Format("safetensors", written_as="safetensors")
 SHARDED_PT = Format("sharded", is_folder=True)
-SHARDED_SAFETENSORS = Format("sharded", writer="safetensors", is_folder=True)
+SHARDED_SAFETENSORS = Format("sharded", written_as="safetensors", is_folder=True)
 
 # A suffix says little about a file's format, but it tells checkpoints from other files.
 SUFFIXES: tuple[str, ...]

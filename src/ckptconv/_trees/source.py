@@ -1,4 +1,4 @@
-"""What the user named. Only this looks at an input's path; readers get an Input."""
+"""What the user named. Readers get an Input from it, and passes ask it for its neighbours."""
 
 from __future__ import annotations
 
@@ -43,6 +43,10 @@ class Source(NamedTuple):
     def __str__(self) -> str:
         """Its name in messages and reports."""
         return str(self.path)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
 
     @property
     def whole(self) -> Path:

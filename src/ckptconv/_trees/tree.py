@@ -31,8 +31,13 @@ class Entry:
         return self.name.rpartition("/")[2]
 
     @property
+    def is_finder_file(self) -> bool:
+        """What Finder adds to a folder on opening it, or on a drive that is not Apple's."""
+        return self.base_name == ".DS_Store" or self.base_name.startswith("._")
+
+    @property
     def is_litter(self) -> bool:
-        """Whether Finder made it."""
+        """What Finder adds to an archive."""
         name = self.name
         if "_" not in name:
             return False

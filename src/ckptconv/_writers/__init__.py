@@ -26,9 +26,9 @@ def writer_for_flag(flag: str | None, is_folder: bool = False) -> Writer | None:
     return next(fitting, None) if flag else None
 
 
-def settle_writer(asked: Writer | None, source: Format, state_dict: bool) -> Writer:
+def settle_writer(asked: Writer | None, kind: Format, state_dict: bool) -> Writer:
     """A checkpoint keeps its own kind of file, unless it is cut down or another is asked for."""
-    own = writer_named(source.writer)
+    own = writer_named(kind.written_as)
     if state_dict or own.holds_only_weights:
         return asked or PT
     return own if asked is None or (asked is PT and own.flag == PT.flag) else asked
