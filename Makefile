@@ -6,8 +6,13 @@ ENVS ?= .venvs
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python3.10; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null && echo $$p && break; done)
 
-DEV := $(abspath $(ENVS))/dev
-INTEROP := $(abspath $(ENVS))/interop
+# Paths stay relative, because Make would split the checkout's own path at a space.
+ifneq ($(words $(ENVS)),1)
+$(error ENVS must name one folder, with no space in its path)
+endif
+DEV := $(ENVS)/dev
+NEWEST := $(ENVS)/newest
+INTEROP := $(ENVS)/interop
 # An environment may serve several checkouts in turn. Its stamp names the one installed in it.
 STAMP := .installed-$(firstword $(shell (pwd; cat pyproject.toml constraints.txt tests/interop/requirements.txt) | cksum))
 
@@ -19,11 +24,12 @@ define install
 	touch $@
 endef
 
-.PHONY: help demo test test-interop lint bench fuzz samples pins clean
+.PHONY: help demo test test-newest test-interop lint bench fuzz samples pins clean
 
 help:
 	@echo 'make demo           convert the sample checkpoints'
 	@echo 'make test           run the tests'
+	@echo 'make test-newest    run them on the newest torch'
 	@echo 'make test-interop   test with Ultralytics, Lightning, Transformers, LibTorch and Dask'
 	@echo 'make lint           run ruff, mypy and import-linter'
 	@echo 'make bench          measure speed and memory'
@@ -32,6 +38,9 @@ help:
 
 $(DEV)/$(STAMP):
 	$(call install,-c constraints.txt -e '.[dev]')
+
+$(NEWEST)/$(STAMP):
+	$(call install,-r requirements-newest.txt -e '.[dev]')
 
 $(INTEROP)/$(STAMP):
 	$(call install,-r tests/interop/requirements.txt -e .)
@@ -43,6 +52,10 @@ demo: $(DEV)/$(STAMP)
 
 test: $(DEV)/$(STAMP)
 	$(DEV)/bin/python -m pytest -n auto $(PYTEST_FLAGS)
+
+test-newest: $(NEWEST)/$(STAMP)
+	$(NEWEST)/bin/python -m pip install --quiet --upgrade -r requirements-newest.txt
+	$(NEWEST)/bin/python -m pytest -n auto $(PYTEST_FLAGS)
 
 test-interop: $(INTEROP)/$(STAMP)
 	$(INTEROP)/bin/python -m pytest -o addopts=--strict-markers tests/interop $(PYTEST_FLAGS)

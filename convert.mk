@@ -9,7 +9,9 @@ CKPTCONV ?= ckptconv
 TARGET ?= mps
 FORMAT ?=
 FLAGS ?=
-CKPT_SUFFIXES ?= .pt .pth .ckpt .bin .safetensors .pth.tar
+# Each is taken in any letter case, and with .gz or .zip added.
+CKPT_SUFFIXES ?= .pt .pth .ckpt .bin .safetensors .pth.tar .pt.tar .jit .torchscript .ptl .pkl \
+	.pickle .p .model
 
 .PHONY: convert
 
@@ -20,17 +22,26 @@ else
 ckpt_src := $(patsubst %/,%,$(SRC))
 ckpt_out := $(patsubst %/,%,$(OUT))
 
+ckpt_empty :=
+ckpt_space := $(ckpt_empty) $(ckpt_empty)
+ckpt_place = $(subst $(ckpt_space),?,$(abspath $(1)))
+ckpt_ending := ($(subst $(ckpt_space),|,$(subst .,[.],$(strip $(CKPT_SUFFIXES)))))([.]gz|[.]zip)?$$
+ckpt_list := cd '$(ckpt_src)' && find . \( -type f -o -type l \) ! -path '*/.*'
+
 # OUT may lie inside SRC, so its files are not sources.
-ckpt_found := $(shell cd '$(ckpt_src)' && find . \( -type f -o -type l \) ! -path '*/.*' \
-	\( $(foreach s,$(CKPT_SUFFIXES),-name '*$(s)' -o) -name '' \) | tr ' ' '?' | sort)
+ckpt_found := $(shell $(ckpt_list) | grep -iE '$(ckpt_ending)' | tr ' ' '?' | sort)
 ckpt_names := $(foreach f,$(ckpt_found:./%=%),$(if \
-	$(filter $(abspath $(ckpt_out))/%,$(abspath $(ckpt_src)/$(f))),$(if \
-	$(filter $(abspath $(ckpt_out))/%,$(abspath $(ckpt_src))/),$(f)),$(f)))
+	$(filter $(call ckpt_place,$(ckpt_out))/%,$(call ckpt_place,$(ckpt_src)/$(f))),$(if \
+	$(filter $(call ckpt_place,$(ckpt_out))/%,$(call ckpt_place,$(ckpt_src))/),$(f)),$(f)))
+ckpt_suffixes := $(sort $(shell $(ckpt_list) | grep -ioE '$(ckpt_ending)'))
 
 # The suffix of an output, given the suffix of its source.
-ckpt_suffix = $(if $(filter safetensors,$(FORMAT)),.safetensors,$(if \
-	$(filter pt.safetensors,$(FORMAT)$(1)),.pt,$(1)))
-ckpt_outputs := $(foreach s,$(CKPT_SUFFIXES),$(patsubst \
+ckpt_lower = $(shell echo '$(1)' | tr A-Z a-z)
+ckpt_unpacked = $(if $(filter %.gz %.zip,$(call ckpt_lower,$(1))),$(basename $(1)),$(1))
+ckpt_as_pt = $(if $(filter %.pt %.pth %.ckpt %.bin %.tar,$(call ckpt_lower,$(1))),$(1),.pt)
+ckpt_suffix = $(if $(filter safetensors,$(FORMAT)),.safetensors,$(if $(filter pt,$(FORMAT)),$(call \
+	ckpt_as_pt,$(call ckpt_unpacked,$(1))),$(call ckpt_unpacked,$(1))))
+ckpt_outputs := $(foreach s,$(ckpt_suffixes),$(patsubst \
 	%$(s),$(ckpt_out)/%$(call ckpt_suffix,$(s)),$(filter %$(s),$(ckpt_names))))
 
 ifeq ($(ckpt_outputs),)
@@ -48,7 +59,7 @@ convert: $(ckpt_outputs)
 # An output appears only when it is complete, so Make never takes a failed rule as done.
 define ckpt_rule
 $(ckpt_out)/%$(call ckpt_suffix,$(1)): $(ckpt_src)/%$(1) | $(CKPTCONV_SETUP)
-	$$(CKPTCONV) convert '$$<' -o '$$@' --target $$(TARGET) --quiet $$(FLAGS)
+	$$(CKPTCONV) convert '$$<' -o '$$@' --target $$(TARGET) --quiet $$(FORMAT:%=--format %) $$(FLAGS)
 endef
-$(foreach s,$(CKPT_SUFFIXES),$(eval $(call ckpt_rule,$(s))))
+$(foreach s,$(ckpt_suffixes),$(eval $(call ckpt_rule,$(s))))
 endif

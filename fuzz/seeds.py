@@ -19,6 +19,7 @@ import numpy as np
 import safetensors.torch
 import torch
 from targets import COMMANDS, STORAGE_BYTES, STORAGES, archive
+from torch.jit import _script, _serialization
 
 CODE = b"""class Net(Module):
   __parameters__ = ["weight", ]
@@ -131,7 +132,7 @@ def torchscript():
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.jit.save(torch.jit.script(torch.nn.Linear(6, 1, bias=False).double()), buffer)
+        _serialization.save(_script.script(torch.nn.Linear(6, 1, bias=False).double()), buffer)
     return archive({k: v for k, v in members(buffer.getvalue()).items() if "debug" not in k})
 
 

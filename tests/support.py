@@ -9,11 +9,12 @@ import sys
 import zipfile
 from collections import deque
 from pathlib import Path
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import torch
+from torch.jit import _freeze, _script, _serialization, _trace
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "sample_checkpoints"
@@ -21,6 +22,15 @@ MPS_CASTS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 for _name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz"):
     if hasattr(torch, f"float8_{_name}"):
         MPS_CASTS[getattr(torch, f"float8_{_name}")] = torch.float16
+
+# From 2.16, torch has only these private names. The product must not be helped by a patched torch.
+jit = SimpleNamespace(
+    freeze=_freeze.freeze,
+    load=_serialization.load,
+    save=_serialization.save,
+    script=_script.script,
+    trace=_trace.trace,
+)
 
 
 def save(value, path, device=None, legacy=False, **options):

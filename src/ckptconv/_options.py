@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ._errors import bad_option
-from ._tables.dtypes import BY_NAME, DType
+from ._tables.dtypes import BY_NAME, SHORT_NAMES, DType
 from ._tables.targets import TARGETS
 
 AnyPath: TypeAlias = str | os.PathLike[str]
@@ -63,7 +63,7 @@ def as_path(value: AnyPath) -> Path:
     """An unset shell variable must not stand for the current folder, as `Path("")` does."""
     if not os.fspath(value):
         raise bad_option("A path is empty. Give a name, or . for the current folder.")
-    return Path(value)
+    return Path(os.path.expanduser(value))
 
 
 def patterns(value: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -71,8 +71,11 @@ def patterns(value: str | Iterable[str] | None) -> tuple[str, ...]:
 
 
 def dtype_name(value: object) -> str | None:
-    """Takes a name or a torch.dtype."""
-    return None if value is None else str(value).removeprefix("torch.")
+    """Takes a name, a short name such as fp16, or a torch.dtype."""
+    if value is None:
+        return None
+    name = str(value).lower().removeprefix("torch.")
+    return SHORT_NAMES[name].name if name in SHORT_NAMES else name
 
 
 def byte_size(value: int | str | None) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 SCHEMA_VERSION = 1
 
@@ -57,6 +57,13 @@ class Finding:
         return {name: getattr(self, name) for name in self.__slots__}
 
 
+class Snippet(NamedTuple):
+    """Python that loads an output when it is pasted. The last line gives the result."""
+
+    lines: tuple[str, ...] = ()
+    remark: str = ""
+
+
 @dataclass(kw_only=True)
 class Report:
     """The result of `convert` or `check`. docs/report.md describes each field."""
@@ -78,9 +85,13 @@ class Report:
     omitted: list[str] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)
     weights_only: bool
+    source_size: int | None = None
+    output_size: int | None = None
+    _snippet: Snippet = field(default=Snippet(), init=False, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         result = {"schema_version": SCHEMA_VERSION, **vars(self)}
+        result.pop("_snippet", None)
         result["changes"] = [change.to_dict() for change in self.changes]
         result["findings"] = [finding.to_dict() for finding in self.findings]
         return result
@@ -91,7 +102,7 @@ class Report:
 
 def report_from_dict(data: dict[str, Any]) -> Report:
     """The inverse of `Report.to_dict`. Raises KeyError or TypeError for anything else."""
-    known = {f.name: data[f.name] for f in dataclasses.fields(Report) if f.name in data}
+    known = {f.name: data[f.name] for f in dataclasses.fields(Report) if f.init and f.name in data}
     known["findings"] = [Finding(**finding) for finding in data["findings"]]
     known["changes"] = [_change_from_dict(dict(change)) for change in data["changes"]]
     return Report(**known)

@@ -58,6 +58,7 @@ class Inspection(_Result):
     findings: list[Finding]
     imports: list[str]
     weights_only: bool
+    metadata: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -4,22 +4,31 @@ import contextlib
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import ROOT, SAMPLES, files_in, run, save
 
 import ckptconv
 
 
-def on_a_terminal(*arguments):
+def on_a_terminal(*arguments, columns=100):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "ckptconv", *arguments]
-    env = {**os.environ, "TERM": "xterm", "NO_COLOR": "", "COLUMNS": "100", "TQDM_NROWS": "24"}
-    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=env | {"TQDM_NCOLS": "100"}):
+    env = {
+        **os.environ,
+        "TERM": "xterm",
+        "NO_COLOR": "",
+        "COLUMNS": str(columns),
+        "TQDM_NROWS": "24",
+    }
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=env | {"TQDM_NCOLS": "79"}):
         os.close(theirs)
         screen = b""
         with contextlib.suppress(OSError):
@@ -142,3 +151,48 @@ def test_version_and_completion():
     assert run("--version").stdout == f"ckptconv {ckptconv.__version__}\n"
     asked = {"_CKPTCONV_COMPLETE": "complete_bash", "COMP_WORDS": "ckptconv co", "COMP_CWORD": "1"}
     assert run(env=os.environ | asked).stdout.split() == ["convert"]
+
+
+@pytest.mark.parametrize("command", ["convert a.pt", "inspect a.pt", "diff a.pt b.pt", "check ."])
+def test_text_fits_a_terminal_and_stays_whole_in_a_pipe(command):
+    name, tied = "block.attention." * 6 + "weight", torch.rand(32, 32, 3, 3).double()
+    save({name: tied, "head": tied}, "a.pt")
+    save({name: tied.float()}, "b.pt")
+    save({}, "a" * 90 + ".pt")
+    screen = re.sub(r"\x1b\[[\d;]*\w", "", on_a_terminal(*command.split(), columns=80))
+    assert max(map(len, screen.splitlines())) <= 80
+    assert name in run(*command.split()).stdout or command == "check ."
+
+
+def test_sizes_sums_and_one_note_for_a_kind():
+    model = torch.nn.Linear(1000, 100)
+    model.small, model.smaller = torch.full([3], 1e-10), [torch.full([700], 1e-10)]
+    model.weight.data.fill_(1)
+    text = run("convert", save(model, "in.pt"), "--dtype", "half").stdout
+    assert "(406 kB -> 204 kB)" in text and "703 values in 2 tensors became zero" in text
+    assert text.count("[unregistered-tensor]") == 1 and "in a list or dict" in text
+
+
+def test_a_folder_run_explains_its_findings_and_passes_a_file_without_tensors():
+    Path("run").mkdir()
+    save({"t": torch.tensor([2**24 + 1]).double()}, "run/b.pt")
+    save({"lr": 0.1}, "run/settings.bin")
+    result = run("convert", "run")
+    assert result.returncode == 0 and "no tensors" in result.stdout
+    assert "at: run/b.pt:t" in result.stdout and "int64" in result.stdout
+    assert "holds no tensors" in run("check", "run/settings.bin").stdout
+
+
+def test_inspect_shows_metadata_briefly():
+    metadata = {"base": "sdxl", "tags": "\x1b" + "x" * 9999}
+    save_file({"w": torch.ones(1)}, "in.safetensors", metadata)
+    text = run("inspect", "in.safetensors").stdout
+    assert "sdxl" in text and len(text) < 999 and "\x1b" not in text
+    assert ckptconv.inspect("in.safetensors").metadata == metadata
+
+
+def test_help_starts_with_what_a_beginner_needs():
+    common = run("convert", "--help").stdout.partition("Common options:")[2].partition("\n\n")[0]
+    assert re.findall(r"^  (?:-o, )?(--\w+)", common, re.MULTILINE) == [
+        *("--target", "--output", "--format", "--dtype", "--verify")
+    ]

@@ -79,7 +79,7 @@ def test_nested_tensors_and_bare_storages():
     dense = torch.randn(4, dtype=torch.float64)
     nested = torch.nested.nested_tensor([dense, dense[:2]])
     value = {"nested": nested, "tensor": dense, "storage": dense.storage()}
-    result = load(ckptconv.convert(save(value, "in.pt")).output)
+    result = load(ckptconv.convert(save(value, "in.pt"), best_effort=True).output)
     assert_bits(result["nested"].unbind()[1], dense[:2].float())
     assert result["storage"].dtype is torch.float32
     assert result["storage"].data_ptr() == result["tensor"].data_ptr()

@@ -16,6 +16,7 @@ from support import (
     assert_converted,
     codes,
     files_in,
+    jit,
     load,
     plain_pickle,
     save,
@@ -53,7 +54,7 @@ def test_every_kind_of_file(kind, tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_torchscript():
     model, x = nn.Linear(2, 2).double(), torch.rand(2)
-    torch.jit.save(torch.jit.trace(model, x.double()), "in.pt")
+    jit.save(jit.trace(model, x.double()), "in.pt")
     assert failure("in.pt", "cpu").code == "needs-code"
     result = ckptconv.load("in.pt", "cpu", target="mps", weights_only=False)
     assert_bits(result(x), model.float()(x))

@@ -16,7 +16,7 @@ from torch import nn
 from torch._weights_only_unpickler import _get_allowed_globals
 
 import ckptconv
-from ckptconv._checkpoint.imports import SAFE
+from ckptconv._checkpoint.imports import SAFE, are_allowed
 
 
 class Scaled(nn.Module):
@@ -206,7 +206,7 @@ def test_large_whole_numbers():
 
 
 def test_the_safe_names_are_torchs():
-    assert set(_get_allowed_globals()) == SAFE
+    assert set(_get_allowed_globals()) == {name for name in SAFE if are_allowed({name})}
 
 
 def loads_by_default(path):

@@ -45,6 +45,7 @@ def printed(arguments, screen):
     errors = io.StringIO()
     with (
         mock.patch.dict(os.environ, COLUMNS="80", TERM="xterm", NO_COLOR=""),
+        mock.patch("ckptconv._tables.releases.installed", return_value=(2, 13)),
         contextlib.redirect_stdout(screen),
         contextlib.redirect_stderr(errors),
     ):

@@ -13,6 +13,7 @@ import types
 from collections import OrderedDict, deque
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -207,10 +208,15 @@ def test_gives_what_the_manifest_expects(row, tmp_path):
         assert not before.ready
 
     output = tmp_path / "out"
-    assert ckptconv.convert(path, output, target=target).ready
+    report = ckptconv.convert(path, output, target=target)
+    assert report.ready
     assert ckptconv.check(output, target=target).ready
     assert set(ckptconv.inspect(output).devices) <= {"cpu"}
     source, actual = read(path, container), read(output, container)
+    for key in (change.path for change in report.changes if change.kind == "number"):
+        dtype, data = source[key].args
+        data = data.encode("latin1") if isinstance(data, str) else data
+        source[key] = np.frombuffer(data, dtype.args[0]).item()
     assert len(tensors_in(source)) >= int(row["float64 storages"])
     assert tensors_in(source) or row["device tags"] == "-"
     assert_converted(tensors_in(actual), tensors_in(source), casts_of(row))

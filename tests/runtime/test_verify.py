@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import Reduces, files_in, pickle_zip, plain_pickle, save
+from support import Reduces, files_in, jit, pickle_zip, plain_pickle, save
 from torch import nn
 
 import ckptconv
@@ -19,7 +19,7 @@ from ckptconv._tables import dtypes
 pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
 )
-DTYPES = [d for d in dtypes.ALL if d.kind in ("float", "complex", "int")]
+DTYPES = [d for d in dtypes.ALL if d.kind in ("float", "complex", "int") and hasattr(torch, d.name)]
 MARK = torch.tensor([1.25, 2.5, 3.75, 5.0])
 
 
@@ -32,7 +32,7 @@ def noise(dtype):
 def script(value):
     model = nn.Linear(4, 1).double()
     model.weight.data = value["w"].reshape(1, 4)
-    torch.jit.save(torch.jit.trace(model, torch.ones(4).double()), "in.pt")
+    jit.save(jit.trace(model, torch.ones(4).double()), "in.pt")
     return "in.pt"
 
 

@@ -23,6 +23,7 @@ from support import (
     ROOT,
     Reduces,
     files_in,
+    jit,
     load,
     members,
     pickle_zip,
@@ -113,7 +114,7 @@ def sharded(folder, weight_map, **shards):
 
 
 def script_members():
-    torch.jit.save(torch.jit.trace(torch.nn.Linear(3, 1).double(), TENSOR), "scratch")
+    jit.save(jit.trace(torch.nn.Linear(3, 1).double(), TENSOR), "scratch")
     return members("scratch")
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, files_in, load, members, pickle_zip, save, write_zip
+from support import ROOT, files_in, jit, load, members, pickle_zip, save, write_zip
 
 from ckptconv._tables import limits
 
@@ -92,12 +92,12 @@ def long_tar_header():
 
 
 def long_script():
-    torch.jit.save(torch.jit.script(torch.nn.Linear(1, 1)), SOURCE)
+    jit.save(jit.script(torch.nn.Linear(1, 1)), SOURCE)
     write_zip(SOURCE, members(SOURCE) | {"code/big.py": b"#\n" * 17 * MIB})
 
 
 def script_with_long_paths(code=b"", attributes=0):
-    torch.jit.save(torch.jit.script(torch.nn.Linear(1, 1)), SOURCE)
+    jit.save(jit.script(torch.nn.Linear(1, 1)), SOURCE)
     name, new = "x" * 60_000, b"c__torch__\nNet\n)\x81}("
     held = b"".join(text(b"a%d" % n) + b"G12345678" for n in range(attributes))
     data = b"\x80\x02" + new + text(name.encode()) + new + held + b"ubub."
@@ -150,7 +150,6 @@ PAST = {  # how to make it, what the message names, and any flags
     "floats": (lambda: pickled(b"G12345678" * STEPS), "safety limit"),
     "dicts": (lambda: pickled(b"}" * OBJECTS), "objects"),
     "sets": (lambda: pickled(b"\x8f" * OBJECTS), "instructions"),
-    "archives as bytes": (long_embedded, "128 MiB"),
     "self-containing tuple": (tuple_in_its_own_lists, "contain themselves"),
     "marks": (lambda: pickled(b"(" * OBJECTS), "objects"),
     "memo": (lambda: pickled(b"N" + b"\x94" * OBJECTS), "objects"),
@@ -171,7 +170,7 @@ PAST = {  # how to make it, what the message names, and any flags
     ),
     "dimensions": (lambda: save(torch.ones([1] * (limits.DIMENSIONS + 1)), SOURCE), "dimensions"),
     "wrappings": (lambda: gzipped(limits.NESTED_CONTAINERS + 1), "containers"),
-    "embedded archives": (lambda: embedded(limits.NESTED_CONTAINERS + 1), "containers"),
+    "embedded archives": (lambda: embedded(limits.NESTED_PICKLES + 1), "pickles inside"),
     "gzip growth": (zeros_gzip, "would grow"),
     "zip growth": (zeros_zip, "would grow"),
     "zip directory": (long_directory, "directory"),
@@ -293,5 +292,10 @@ def test_a_deep_shard_index_is_refused():
 
 def test_a_file_at_the_dimension_limit_converts():
     save(torch.ones([1] * limits.DIMENSIONS).double(), SOURCE)
-    assert capped("convert", SOURCE) == (0, "")
+    assert capped("convert", SOURCE, "--best-effort") == (0, "")
     assert load("in.mps.pt").shape == (1,) * limits.DIMENSIONS
+
+
+def test_a_large_checkpoint_held_as_bytes_converts_within_the_caps():
+    long_embedded()
+    assert capped("convert", SOURCE) == (0, "")

@@ -16,12 +16,12 @@ LIMIT_ROWS = {
     "PATH_CHARACTERS": "Paths",
     "DIMENSIONS": "Dimensions of a tensor",
     "STATE_DICT_NAMES": "Names in a module's state dict",
-    "NESTED_CONTAINERS": "Containers inside each other (gzip, tar, zip, an archive held as bytes)",
+    "NESTED_CONTAINERS": "Containers inside each other (gzip, tar, zip)",
     "ZIP_MEMBERS": "Members of a zip archive (torch writes one for each storage)",
     "DIRECTORY_BYTES": "A zip or tar directory, a safetensors header, a shard index",
     "JSON_DEPTH": "Nesting in a shard index or `config.json`",
     "SCRIPT_BYTES": "TorchScript code",
-    "EMBEDDED_BYTES": "Archives held as bytes in a pickle, together",
+    "NESTED_PICKLES": "Checkpoints held as bytes inside each other",
 }
 LIMIT_SENTENCES = {
     "ALIASES": "is followed under at most {} paths",

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from support import ROOT, assert_bits, codes, load, members, run, save, write_zip
+from support import ROOT, assert_bits, codes, jit, load, members, run, save, write_zip
 from torch import Tensor, nn
 
 import ckptconv
@@ -37,10 +37,8 @@ class Net(nn.Module):
 def compiled(kind, module=None):
     module = (module or Net()).double().eval()
     if kind == "traced":
-        return torch.jit.trace(module, torch.randn(3, 8))
-    return (
-        torch.jit.freeze(torch.jit.script(module)) if kind == "frozen" else torch.jit.script(module)
-    )
+        return jit.trace(module, torch.randn(3, 8))
+    return jit.freeze(jit.script(module)) if kind == "frozen" else jit.script(module)
 
 
 def scripted(body, parameters="", helpers="", **attributes):
@@ -90,7 +88,7 @@ def test_float64_modules_run_in_float32(kind):
     assert (before.ready, before.convertible, before.source_format) == (False, True, "torchscript")
 
     assert ckptconv.convert("in.pt", "out.pt", verify=True).verified
-    torch.testing.assert_close(torch.jit.load("out.pt")(x), module(x).float())
+    torch.testing.assert_close(jit.load("out.pt")(x), module(x).float())
     assert ckptconv.check("out.pt").ready
     assert not any(b"DoubleStorage" in data for data in members("out.pt").values())
 
@@ -100,21 +98,21 @@ def test_the_cpu_target_keeps_float64(kind):
     module, x = compiled(kind), torch.randn(3, 8)
     module.save("in.pt")
     assert ckptconv.convert("in.pt", "out.pt", target="cpu").changes == []
-    assert_bits(torch.jit.load("out.pt")(x).detach(), torch.jit.load("in.pt")(x).detach())
+    assert_bits(jit.load("out.pt")(x).detach(), jit.load("in.pt")(x).detach())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_dtype_option_reaches_the_code(dtype):
     scripted("return x.float() @ self.w + x.double()", w=torch.eye(2))
     ckptconv.convert("in.pt", "out.pt", dtype=dtype)
-    assert_bits(torch.jit.load("out.pt")(torch.ones(2)), torch.full((2,), 2.0, dtype=dtype))
+    assert_bits(jit.load("out.pt")(torch.ones(2)), torch.full((2,), 2.0, dtype=dtype))
 
 
 def test_narrowing_a_deliberate_float32_step_is_a_warning():
     module = scripted("h = x.float()\nreturn (h * torch.rsqrt(h.pow(2).mean())).to(x.dtype)")
     [finding] = ckptconv.convert("in.pt", "out.pt", dtype="float16").findings
     x = torch.full((2,), 300.0).half()
-    assert (module(x).tolist(), torch.jit.load("out.pt")(x).tolist()) == ([1, 1], [0, 0])
+    assert (module(x).tolist(), jit.load("out.pt")(x).tolist()) == ([1, 1], [0, 0])
     assert (finding.code, finding.severity) == ("script-precision", "warning")
     assert "torch.to(x, 6" in line_at("in.pt", finding.path)
 
@@ -125,10 +123,10 @@ class Masked(nn.Linear):
 
 
 def test_a_traced_float64_extreme_is_a_blocker():
-    torch.jit.trace(Masked(2, 2).double(), torch.ones(2).double()).save("in.pt")
+    jit.trace(Masked(2, 2).double(), torch.ones(2).double()).save("in.pt")
     report = ckptconv.convert("in.pt", "out.pt", best_effort=True)
     with pytest.raises(RuntimeError, match="without overflow"):
-        torch.jit.load("out.pt")(torch.ones(2))
+        jit.load("out.pt")(torch.ones(2))
     [finding] = report.findings
     assert (finding.code, finding.severity) == ("script-range", "blocker")
     assert "e+308" in line_at("in.pt", finding.path)
@@ -182,7 +180,7 @@ def test_a_dtype_argument_is_rewritten_and_its_neighbours_stay(expression):
     expected = scripted("return " + narrow.replace("double", "float"))(x)
     scripted(f"return {expression}")
     report = ckptconv.convert("in.pt", "out.pt")
-    assert_bits(torch.jit.load("out.pt")(x), expected)
+    assert_bits(jit.load("out.pt")(x), expected)
     assert {change.kind for change in report.changes} == {"code"}
     for change in report.changes:
         assert line_at("in.pt", change.path) != line_at("out.pt", change.path)
@@ -198,7 +196,7 @@ def test_literals_in_branches_and_loops_are_rewritten():
         "return x"
     )
     assert len(ckptconv.convert("in.pt", "out.pt").changes) == 2
-    assert_bits(torch.jit.load("out.pt")(torch.ones(2)), torch.full((2,), 3.0))
+    assert_bits(jit.load("out.pt")(torch.ones(2)), torch.full((2,), 3.0))
 
 
 @pytest.mark.parametrize(
@@ -243,7 +241,7 @@ def test_devices_become_the_cpu(expression, parameters, target):
     )
     assert not ckptconv.check("in.pt", target=target).ready
     report = ckptconv.convert("in.pt", "out.pt", target=target)
-    assert_bits(torch.jit.load("out.pt")(torch.ones(2)), torch.ones(2))
+    assert_bits(jit.load("out.pt")(torch.ones(2)), torch.ones(2))
     [change] = report.changes
     if change.kind == "code":
         assert re.search("cuda|mps", line_at("in.pt", change.path))
@@ -263,7 +261,7 @@ def test_storages_saved_on_a_gpu_load_without_one():
     }
     write_zip("in.pt", named, compression=zipfile.ZIP_DEFLATED)
     ckptconv.convert("in.pt", "out.pt")
-    torch.testing.assert_close(torch.jit.load("out.pt")(x), module(x).float())
+    torch.testing.assert_close(jit.load("out.pt")(x), module(x).float())
 
 
 @pytest.mark.parametrize(
@@ -313,7 +311,7 @@ class UsesSettings(nn.Module):
 
 
 def test_a_dtype_in_a_named_tuple_is_a_blocker():
-    torch.jit.script(UsesSettings()).save("in.pt")
+    jit.script(UsesSettings()).save("in.pt")
     [where] = blockers()
     assert "7" in line_at("in.pt", where)
 
@@ -365,7 +363,7 @@ def test_extra_files_survive_and_mobile_bytecode_is_left_out():
     report = ckptconv.convert("in.pt", "out.pt")
     assert ("bytecode.pkl" in report.omitted, codes(report)) == (True, ["mobile-bytecode"])
     extra = {"labels.txt": ""}
-    assert torch.jit.load("out.pt", _extra_files=extra)(torch.ones(1)).dtype is torch.float32
+    assert jit.load("out.pt", _extra_files=extra)(torch.ones(1)).dtype is torch.float32
     assert extra == {"labels.txt": b"cat 7"}
 
 
@@ -391,7 +389,7 @@ def test_archives_as_cpp_torch_save_writes_them():
     expected = {"0": tensors["0"].float(), "1": tensors["1"]}
     ckptconv.convert("in.pt", "out.pt", verify=True)
     ckptconv.convert("in.pt", "weights.pt", state_dict=True)
-    for actual in torch.jit.load("out.pt").state_dict(), load("weights.pt", weights_only=True):
+    for actual in jit.load("out.pt").state_dict(), load("weights.pt", weights_only=True):
         torch.testing.assert_close(dict(actual), expected, rtol=0, atol=0)
 
 
@@ -407,7 +405,7 @@ class Compiled(nn.Module):
 @pytest.mark.parametrize("options", [{}, {"pickle_protocol": 4}, {"legacy": True}])
 def test_embedded_archives_are_converted_and_unchanged_ones_keep_their_bytes(options):
     module, x = compiled("scripted"), torch.randn(3, 8)
-    plain = torch.jit.script(nn.Linear(7, 10))
+    plain = jit.script(nn.Linear(7, 10))
     source = Compiled(net=plain, net_double=module, other=plain)
     save(source, "in.pt", **options)
     assert ckptconv.convert("in.pt", "out.pt", verify=True).verified
@@ -415,16 +413,14 @@ def test_embedded_archives_are_converted_and_unchanged_ones_keep_their_bytes(opt
     code = load("out.pt").code
     assert (code["net"], code["other"]) == (source.code["net"], source.code["other"])
     assert type(code["net_double"]) is bytes
-    torch.testing.assert_close(torch.jit.load(io.BytesIO(code["net_double"]))(x), module(x).float())
+    torch.testing.assert_close(jit.load(io.BytesIO(code["net_double"]))(x), module(x).float())
     assert ckptconv.check("out.pt").ready
 
 
 def test_an_embedded_archive_is_rewritten_when_only_its_code_changes():
     save(Compiled(f=scripted("return x.double()")), "in.pt")
     ckptconv.convert("in.pt", "out.pt")
-    assert (
-        torch.jit.load(io.BytesIO(load("out.pt").code["f"]))(torch.ones(1)).dtype is torch.float32
-    )
+    assert jit.load(io.BytesIO(load("out.pt").code["f"]))(torch.ones(1)).dtype is torch.float32
 
 
 def test_a_blocker_in_an_embedded_archive_names_the_archive():
@@ -447,7 +443,7 @@ def test_state_dict_has_the_keys_that_torch_gives(kind, output):
 
 
 def test_state_dict_passes_over_blockers_in_the_code():
-    module = torch.jit.script(nn.Linear(2, 2).double())
+    module = jit.script(nn.Linear(2, 2).double())
     module.define("def cast(self, x, d: int = 7):\n    return x.to(d)\n")
     module.save("in.pt")
     assert len(blockers()) == 1

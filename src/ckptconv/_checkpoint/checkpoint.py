@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .._pickles.nodes import Built, Node, Pickle
 from .._streaming.blobs import Blob
 from .._tables.formats import Format
-from .imports import SAFE
+from .imports import are_allowed
+
+
+class Remark(NamedTuple):
+    """A finding that a reader made."""
+
+    code: str
+    path: str
+    message: str
 
 
 @dataclass(eq=False)
@@ -17,6 +26,7 @@ class Checkpoint:
     members: dict[str, Blob] = field(default_factory=dict)  # the rest of a zip archive
     metadata: dict[str, str] = field(default_factory=dict)  # safetensors' __metadata__
     wrapping: list[str] = field(default_factory=list)  # what torch.load could not see through
+    remarks: list[Remark] = field(default_factory=list)
 
     @property
     def root(self) -> Node:
@@ -29,16 +39,22 @@ class Checkpoint:
     @property
     def loads_weights_only(self) -> bool:
         """Whether `torch.load` takes it by default."""
-        return not self.format.needs_trust and self.pickles["data"].basic and self.names <= SAFE
+        is_plain = self.pickles["data"].basic and are_allowed(self.names)
+        return is_plain and self.format.weights_only.include_installed
 
 
 class Archive(Built):
     """A whole checkpoint that a pickle holds as a bytes value."""
 
-    __slots__ = ("changed", "checkpoint", "original")
+    __slots__ = ("changed", "checkpoint", "original", "top")
 
     def __init__(self, checkpoint: Checkpoint, original: Node) -> None:
         self.checkpoint = checkpoint
+        self.top = [checkpoint.root]  # a slot, so that the root can be replaced like any value
         self.original = original
         self.changed = False
         self.steps = ()
+
+    def edited(self) -> Checkpoint:
+        self.checkpoint.pickles["data"].root = self.top[0]
+        return self.checkpoint

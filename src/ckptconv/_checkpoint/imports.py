@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
-from .._tables import dtypes
+from .._tables import dtypes, releases
 
 _REBUILD: tuple[str, ...]
 _REBUILD = ("parameter", "parameter_with_state", "qtensor", "tensor", "tensor_v2", "tensor_v3")
@@ -13,7 +13,7 @@ _REBUILD += ("device_tensor_from_numpy", "device_tensor_from_cpu_tensor")
 _TYPES = [d for d in dtypes.ALL if d.storage]
 _REAL = [d.storage for d in _TYPES if d.kind in ("float", "int")]
 
-# The names that torch.load allows with weights_only=True. A test holds this to torch's own list.
+# The names that some torch.load allows with weights_only=True. A test holds this to torch's list.
 SAFE = frozenset(
     {
         *("_codecs.encode", "builtins.bytearray", "builtins.complex", "builtins.set"),
@@ -54,6 +54,12 @@ _DANGEROUS_NAMES = {
     *("dill.load", "dill.loads", "dill._dill.load", "dill._dill.loads", "io.FileIO", "_io.FileIO"),
     "numpy.testing._private.utils.runstring",
 }
+
+
+def are_allowed(names: Set[str]) -> bool:
+    """Whether the installed torch takes them all with weights_only=True."""
+    doubtful = (some for name, some in releases.SAFE_NAMES.items() if name in names)
+    return names <= SAFE and all(some.include_installed for some in doubtful)
 
 
 def beyond_safe(names: Iterable[str]) -> list[str]:

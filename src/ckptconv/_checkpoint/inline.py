@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import math
+import struct
 from collections.abc import Iterator
 
 from .._errors import damaged, unsupported
@@ -16,6 +17,11 @@ from .._tables.dtypes import BY_NUMPY, FLOAT32, FLOAT64, DType
 from .structure import state_of
 from .tensors import Storage, Tensor, dimensions
 
+_NUMPY_SCALARS = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
+_STRUCT_CODES = {"float64": "d", "float32": "f", "float16": "e", "bool": "?"}
+_STRUCT_CODES |= {"int64": "q", "int32": "i", "int16": "h", "int8": "b"}
+_STRUCT_CODES |= {"uint64": "Q", "uint32": "I", "uint16": "H", "uint8": "B"}
+
 
 def _latin1_text(node: Node) -> Node:
     """Below protocol 3, bytes are pickled as `_codecs.encode(text, "latin1")`."""
@@ -23,14 +29,16 @@ def _latin1_text(node: Node) -> Node:
     return node.args[0] if is_encode and text_of(node.args[1]) in ("latin1", "latin-1") else None
 
 
-def starts_with(node: Node, prefix: bytes) -> bool:
-    """Whether `node` is a bytes value that begins with this ASCII prefix."""
+def first_bytes(node: Node, size: int) -> bytes:
+    """The start of a bytes value. Anything else has none."""
+    if type(node) in (bytes, bytearray, Py2Str):
+        return bytes(node[:size])
+    if type(node) is Payload:
+        return b"" if node.type is str else node.blob.read(0, size)
     text = _latin1_text(node)
-    if type(text) is str:
-        return text.startswith(prefix.decode())
-    if type(text) is Payload or (type(node) is Payload and node.type is bytes):
-        return bool((text or node).blob.read(0, len(prefix)) == prefix)
-    return type(node) is bytes and node.startswith(prefix)
+    if type(text) is Payload:
+        text = text.blob.read(0, 2 * size).decode("utf-8", "ignore")
+    return text[:size].encode("latin1", "replace") if type(text) is str else b""
 
 
 def bytes_of(node: Node, files: Files) -> Blob | None:
@@ -77,15 +85,39 @@ def array_dtype(node: Node) -> DType | None:
     return _numpy_dtype(parts[1]) if parts else None
 
 
+def numpy_data(node: Node) -> Node:
+    """The bytes of a numpy array or scalar."""
+    parts = _array_parts(node)
+    return parts[3] if parts else node.args[1] if is_numpy_scalar(node) else None
+
+
+def is_numpy_scalar(node: Node) -> bool:
+    return type(node) is Call and node.name in _NUMPY_SCALARS and len(node.args) == 2
+
+
+def python_number(node: Node, files: Files) -> tuple[DType, Node] | None:
+    """The dtype and the exact value of a numpy scalar, if it is a real number."""
+    dtype = _numpy_dtype(node.args[0]) if is_numpy_scalar(node) else None
+    blob = bytes_of(node.args[1], files) if dtype else None
+    if dtype is None or dtype.kind == "complex" or blob is None or blob.size != dtype.size:
+        return None
+    order = ">" if _is_big_endian(node.args[0]) else "<"
+    return dtype, struct.unpack(order + _STRUCT_CODES[dtype.name], blob.read(0, blob.size))[0]
+
+
+def _is_big_endian(numpy_dtype: Node) -> bool:
+    state = state_of(numpy_dtype)
+    return type(state) is Tuple and len(state) > 1 and text_of(state[1]) == ">"
+
+
 def tensor_from_array(node: Node, dtype: DType, location: str, files: Files) -> Tensor:
     parts, stored = _array_parts(node), array_dtype(node)
     blob = bytes_of(parts[3], files) if parts else None
     if parts is None or stored is None or blob is None:
         raise unsupported("a device tensor's data is not a plain numpy array")
-    shape, order = dimensions(parts[0]), state_of(parts[1])
+    shape, big_endian = dimensions(parts[0]), _is_big_endian(parts[1])
     if blob.size != math.prod(shape) * stored.size:
         raise damaged("a numpy array's data does not match its shape")
-    big_endian = type(order) is Tuple and len(order) > 1 and text_of(order[1]) == ">"
     if stored is not dtype:  # numpy has no bfloat16, so torch saves that as float32
         if big_endian or stored.kind != "float" or dtype.kind != "float" or dtype.is_float8:
             raise unsupported(f"a {dtype.name} device tensor is saved as {stored.name}")

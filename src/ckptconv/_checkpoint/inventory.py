@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .._pickles.nodes import Call, Global, Node, Payload, Py2Str, text_of
+from .._pickles.nodes import Call, Global, Node, Payload, Py2Str
 from .._tables import limits
 from .checkpoint import Archive
 from .structure import Role
@@ -22,13 +22,16 @@ class Inventory:
     strings: list[Site] = field(default_factory=list)  # and bytes
     archives: list[Site] = field(default_factory=list)
     keys: list[Node] = field(default_factory=list)
-    prefixed: dict[str, str] = field(default_factory=dict)  # state dicts with a wrapper's prefix
+    param_groups: list[Site] = field(default_factory=list)  # of optimizers
+    prefixed: dict[int, Site] = field(
+        default_factory=dict
+    )  # by state dict, an entry that may be wrapped
     entered: dict[int, int] = field(default_factory=dict)  # by id
 
     def keep_only(self, other: Inventory) -> None:
         """Forget whatever `other` does not reach."""
         self.tensors = {t: paths for t, paths in self.tensors.items() if t in other.tensors}
-        for sites in (self.calls, self.names, self.strings, self.archives):
+        for sites in (self.calls, self.names, self.strings, self.archives, self.param_groups):
             sites[:] = [s for s in sites if s.parent is None or id(s.parent) in other.entered]
         for tensor, paths in other.tensors.items():
             self.tensors.setdefault(tensor, paths)
@@ -52,8 +55,8 @@ def take_inventory(roots: dict[str, Node], budget: limits.Budget) -> Inventory:
                 tensors[node] = [shown(site.path)]
             elif len(paths) < limits.ALIASES and shown(site.path) not in paths:
                 paths.append(shown(site.path))
-            if "mod" in site.path and site.role is Role.ENTRY:
-                _note_prefix(inventory, site)
+            if "mod" in site.path and site.role is Role.ENTRY and _may_be_wrapped(site.path):
+                inventory.prefixed.setdefault(id(site.holder), site)
         elif site.first:
             if site.role is Role.KEY:
                 inventory.keys.append(node)
@@ -63,15 +66,14 @@ def take_inventory(roots: dict[str, Node], budget: limits.Budget) -> Inventory:
                 inventory.calls.append(site)
             elif isinstance(node, Global):
                 inventory.names.append(site)
-            elif kind in (str, Py2Str, bytes, Payload):
+            elif kind in (str, Py2Str, bytes, bytearray, Payload):
                 inventory.strings.append(site)
             elif kind is Archive:
                 inventory.archives.append(site)
+            elif kind is list and site.path.endswith("param_groups") and site.parent is not None:
+                inventory.param_groups.append(site)
     return inventory
 
 
-def _note_prefix(inventory: Inventory, site: Site) -> None:
-    key = text_of(site.holder[site.at - 1]) or ""
-    prefix = "module." if key.startswith("module.") else "_orig_mod."
-    if f".{prefix}" in f".{key}":
-        inventory.prefixed.setdefault(site.path.removesuffix(key).rstrip("."), prefix)
+def _may_be_wrapped(path: str) -> bool:
+    return "module." in path or "_orig_mod." in path

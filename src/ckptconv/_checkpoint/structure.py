@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from enum import Enum, auto
 from typing import NamedTuple
@@ -27,7 +28,16 @@ _PARAMETER_CALLS = {
     "torch.nn.parameter.Parameter",
     "torch.autograd.variable.Variable",
 }
+_GRAPH_MODULES = (
+    "torch.fx.graph_module.reduce_graph_module",
+    "torch.fx.graph_module.deserialize_graphmodule",
+)
 _SET_CALLS = ("builtins.set", "builtins.frozenset")
+_BOOKKEEPING = re.compile(
+    r"training|_backend|_non_persistent_buffers_set|_is_full_backward_hook"
+    r"|_(forward|backward|state_dict|load_state_dict)_(pre_|post_)?hooks(_\w+)?"
+    r"|_flat_weights|_flat_weights_names|_flat_weight_refs|_all_weights"  # an RNN's
+)
 DICT_CLASSES = ("dict", "collections.OrderedDict")
 
 
@@ -77,14 +87,14 @@ def entries(node: Node) -> Dict | None:
     return None
 
 
-def _is_graph_module(node: Node) -> bool:
+def is_graph_module(node: Node) -> bool:
     """torch.fx pickles a module's state as an argument."""
-    is_call = type(node) is Call and node.name == "torch.fx.graph_module.reduce_graph_module"
+    is_call = type(node) is Call and node.name in _GRAPH_MODULES
     return is_call and bool(node.args) and type(node.args[0]) is Dict
 
 
 def state_of(node: Node) -> Node:
-    if _is_graph_module(node):
+    if is_graph_module(node):
         return node.args[0]
     steps = node.steps if isinstance(node, Built) else ()
     return next((step[0] for step in reversed(steps) if type(step) is State), None)
@@ -113,12 +123,36 @@ def class_of(node: Node) -> str:
     return node.func.full if isinstance(node.func, Global) else "object"
 
 
+def set_class(node: Call, name: str) -> None:
+    module, _, own = name.rpartition(".")
+    cls = Global(module, own)
+    if isinstance(node.func, Global) and node.func.full == class_of(node):
+        node.func = cls
+    else:
+        node.args = Tuple([cls, *node.args[1:]])
+
+
 def is_script_object(node: Node) -> bool:
     return type(node) is Call and node.name.startswith("__torch__.")
 
 
 def is_module(node: Node) -> bool:
     return _is_module_state(fields(attributes(node)))
+
+
+def members(node: Node) -> dict[str, Node]:
+    """What a dict or an object holds, by name."""
+    return values_of(entries(node)) or values_of(attributes(node))
+
+
+def is_bookkeeping(name: str) -> bool:
+    """An attribute that a module's own methods need, and that is none of the model's content."""
+    return _BOOKKEEPING.fullmatch(name) is not None
+
+
+def module_versions(mapping: Node) -> Dict | None:
+    """A state dict's `_metadata`, which is keyed by module prefix."""
+    return entries(values_of(attributes(mapping)).get("_metadata"))
 
 
 def compiled_module(node: Node) -> Node:
@@ -207,7 +241,7 @@ def _own_groups(node: Built) -> list[Group]:
             found += [Group(arg, Role.KEY) for arg in node.args if type(arg) in (list, Tuple)]
         elif (module := compiled_module(node)) is not None:
             found += [_labelled({"_orig_mod": module}), Group(node.args, Role.ITEM, (0,))]
-        elif _is_graph_module(node):
+        elif is_graph_module(node):
             found += [*_state_groups(node, node.args), Group(node.args, Role.ITEM, (0,))]
         elif node.args:
             found.append(Group(node.args, Role.ITEM))
@@ -220,8 +254,8 @@ def _own_groups(node: Built) -> list[Group]:
     if type(node) is Subclassed:
         return [Group([node.inner, node.cls], Role.INNER), *_state_groups(node, node.state)]
     if type(node) is Archive:
-        others = roots(node.checkpoint)
-        return [Group([others.pop("")], Role.INNER), _labelled(others)]
+        others = {label: root for label, root in roots(node.checkpoint).items() if label}
+        return [Group(node.top, Role.INNER), _labelled(others)]
     if type(node) is Storage:
         return [Group([node.as_tensor()], Role.INNER)]
     return []

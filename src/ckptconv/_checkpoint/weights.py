@@ -1,36 +1,32 @@
-"""Which tensors are a checkpoint's weights, and what `state_dict()` would call them."""
+"""What `state_dict()` would call a checkpoint's weights."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .._errors import OptionError
 from .._pickles.nodes import Dict, Node, text_of
 from .._tables import limits
-from .checkpoint import Archive
+from .choice import Place, Search, is_whole_module, other_entries
 from .structure import (
-    Role,
     attributes,
     class_of,
     compiled_module,
     entries,
     is_module,
     is_script_object,
+    module_versions,
     set_members,
     tensor_in,
     values_of,
 )
-from .tensors import AnyTensor, Storage
-from .walk import Site, Walk, join, key_text, labels
+from .tensors import AnyTensor
+from .walk import join, key_text
 
-_WRAPPER_KEYS: tuple[str, ...]
-_WRAPPER_KEYS = ("ema", "state_dict", "model_state_dict", "model", "module", "net", "network")
-_WRAPPER_KEYS += ("params_ema", "params", "weights")
 _QUOTED = re.compile(r'\[("(?:[^"\\]|\\.)*")\]')
-_EMA = re.compile(r"(^|_)ema(_|$)")
 # Names that come from inside a module or a tensor, where state_dict() would have had one entry.
 _INTERNAL = re.compile(
     r"(^|\.)(_(parameters|buffers|modules|extra_state)\.|_packed_params\.\d+$|_values$)"
@@ -46,6 +42,7 @@ class Weights:
     path: str  # where they were found
     tensors: dict[str, AnyTensor] = field(default_factory=dict)
     rivals: list[str] = field(default_factory=list)  # other places that could have been meant
+    merged: list[str] = field(default_factory=list)  # several networks, of which none was chosen
     uncertain: list[str] = field(default_factory=list)  # objects whose code shapes their keys
     other_values: list[str] = field(default_factory=list)  # passed over, and not tensors
 
@@ -58,66 +55,25 @@ class Weights:
             )
 
 
-def _tensor_sites(node: Node, budget: limits.Budget) -> Iterator[tuple[Site, AnyTensor]]:
-    def enter(site: Site) -> bool:
-        opaque = type(site.node) in (Archive, Storage) or tensor_in(site.node) is not None
-        return not opaque and site.role is not Role.KEY
-
-    for site in Walk({"": node}, budget, enter=enter):
-        if site.role is not Role.KEY and (tensor := tensor_in(site.node)) is not None:
-            yield site, tensor
-
-
-def _is_whole_module(node: Node) -> bool:
-    return is_script_object(node) or is_module(node) or compiled_module(node) is not None
-
-
-def _candidates(node: Node, budget: limits.Budget) -> dict[str, Node]:
-    """Averaged weights under other names come last: they are rivals, and are never chosen."""
-    held = values_of(entries(node))
-    averaged = [key for key in held if "ema" in key and _EMA.search(key)][:4]
-    return {
-        key: held[key]
-        for key in dict.fromkeys((*_WRAPPER_KEYS, *averaged))
-        if key in held
-        and tensor_in(held[key]) is None
-        and next(_tensor_sites(held[key], budget), None) is not None
-    }
-
-
 def find_weights(
     root: Node, path: str, budget: limits.Budget, script: ScriptFields, descend: bool = True
 ) -> Weights:
-    weights = Weights(path)
-    node = _descend(weights, root, budget) if descend else root
+    search = Search(root, budget)
+    place = search.choose(path) if descend else Place(path, search.opened(root), [], [])
+    weights, node = Weights(place.path, rivals=place.rivals), place.node
+    weights.other_values += place.passed_over
     items = entries(node)
-    if _is_whole_module(node):
+    if is_whole_module(node):
         _add_module(weights, node, script)
     elif items is not None and all(tensor_in(value) is not None for value in items[1::2]):
         _add_state_dict(weights, items)
     else:
-        _add_every_tensor(weights, node, budget, lone_name=path.rpartition(".")[2])
+        _add_every_tensor(weights, node, search, leave_optimizers=descend)
+        networks = search.networks(node) if descend else []
+        weights.merged = [join(place.path, name) for name in networks if len(networks) > 1]
+    if module_versions(node) is not None:
+        weights.other_values.append(join(place.path, "_metadata"))
     return weights
-
-
-def _descend(weights: Weights, node: Node, budget: limits.Budget) -> Node:
-    """Follow the keys that people keep weights under, noting what is passed over."""
-    seen: set[int] = set()
-    while not _is_whole_module(node) and id(node) not in seen and len(seen) < 16:
-        seen.add(id(node))
-        found = _candidates(node, budget)
-        key = next((key for key, held in found.items() if _may_be_chosen(key, held)), None)
-        if key is None:
-            break
-        rivals = (other for other, held in found.items() if held is not found[key])
-        weights.rivals += [join(weights.path, other) for other in rivals]
-        weights.other_values += _other_entries(weights.path, node, found[key])
-        weights.path, node = join(weights.path, key), found[key]
-    return node
-
-
-def _may_be_chosen(key: str, held: Node) -> bool:
-    return key in _WRAPPER_KEYS and (key != "ema" or _is_whole_module(held))
 
 
 def _add_state_dict(weights: Weights, items: Dict) -> None:
@@ -126,26 +82,18 @@ def _add_state_dict(weights: Weights, items: Dict) -> None:
             weights.add(key_text(items[2 * at], at), tensor)
 
 
-def _add_every_tensor(weights: Weights, node: Node, budget: limits.Budget, lone_name: str) -> None:
-    """Each under its path. `lone_name` is for a `node` that is itself a tensor."""
-    items = entries(node)
-    for site, tensor in _tensor_sites(node, budget):
+def _add_every_tensor(weights: Weights, node: Node, search: Search, leave_optimizers: bool) -> None:
+    """Each under its path. An optimizer's are taken only if there are no others."""
+    items, lone_name = entries(node), weights.path.rpartition(".")[2]
+    sites = list(search.tensors(node, optimizers=False)) if leave_optimizers else []
+    for site, tensor in sites or search.tensors(node):
         if site.holder is items:
             weights.add(key_text(items[site.at - 1], site.at // 2), tensor)
             continue
         weights.add(unquoted(site.path or lone_name) or "tensor", tensor)
         if _INTERNAL.search(site.path):
             weights.uncertain.append(join(weights.path, site.path))
-    weights.other_values += _other_entries(weights.path, node, node)
-
-
-def _other_entries(path: str, node: Node, chosen: Node) -> list[str]:
-    items = entries(node) or Dict()
-    return [
-        join(path, label)
-        for label, value in zip(labels(items), items[1::2], strict=True)
-        if value is not chosen and tensor_in(value) is None
-    ]
+    weights.other_values += other_entries(weights.path, node, node)
 
 
 def unquoted(path: str) -> str:

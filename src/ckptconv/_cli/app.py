@@ -8,9 +8,10 @@ import typer
 
 from .. import _api
 from .._errors import CheckpointError, bad_option
-from .._options import Options, as_path, byte_size, patterns
+from .._options import Options, as_path, byte_size, dtype_name, patterns
 from .._version import __version__
 from . import terminal
+from .grouped_help import BLOCKED, COMMON, CONTENTS, FILES, GroupedHelp
 from .report_text import check_text, conversion_text
 from .runner import Printer, Task, run_tasks
 
@@ -24,8 +25,8 @@ app = typer.Typer(
 )
 
 
-def _option(*names: str, about: str, value: str | None = None, **more: Any) -> Any:
-    return typer.Option(*names, help=about, metavar=value, **more)
+def _option(*names: str, about: str, value: str | None = None, group: str = "", **more: Any) -> Any:
+    return typer.Option(*names, help=about, metavar=value, rich_help_panel=group, **more)
 
 
 def _path(name: str, about: str) -> Any:
@@ -33,10 +34,14 @@ def _path(name: str, about: str) -> Any:
 
 
 Sources = Annotated[list[str], _path("SOURCE...", "Checkpoints, or folders to search for them.")]
-Target = Annotated[str, _option("--target", value="mps|cpu", about="Where the file must load.")]
+Target = Annotated[
+    str, _option("--target", value="mps|cpu", about="Where the file must load.", group=COMMON)
+]
 Json = Annotated[bool, _option("--json", about="Print one JSON object for each source.")]
 Quiet = Annotated[bool, _option("--quiet", "-q", about="Print only failures.")]
-Jobs = Annotated[int, _option("--jobs", "-j", value="N", min=1, about="Files to work on at once.")]
+Jobs = Annotated[
+    int, _option("--jobs", "-j", value="N", min=1, about="Files to work on at once.", group=FILES)
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -55,54 +60,84 @@ def _main(
     pass
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 def convert(
     sources: Sources,
     target: Target = "mps",
     output: Annotated[
         str | None,
-        _option("--output", "-o", value="FILE", about="Where to write. Default: NAME.mps.pt."),
+        _option(
+            "--output",
+            "-o",
+            value="FILE",
+            about="Where to write. Default: NAME.mps.pt.",
+            group=COMMON,
+        ),
     ] = None,
     out_dir: Annotated[
-        str | None, _option(value="DIR", about="Write under DIR, mirroring sub-folders.")
+        str | None,
+        _option(value="DIR", about="Write under DIR, mirroring sub-folders.", group=FILES),
     ] = None,
     format: Annotated[
-        str | None, _option(value="pt|safetensors", about="Default: the source's own kind.")
+        str | None,
+        _option(value="pt|safetensors", about="Default: the source's own kind.", group=COMMON),
     ] = None,
     state_dict: Annotated[
-        bool, _option("--state-dict", about="Write only the weights, as a flat dict.")
+        bool,
+        _option("--state-dict", about="Write only the weights, as a flat dict.", group=CONTENTS),
     ] = False,
-    select: Annotated[str | None, _option(value="PATH", about="Keep only this part.")] = None,
+    select: Annotated[
+        str | None, _option(value="PATH", about="Keep only this part.", group=CONTENTS)
+    ] = None,
     drop: Annotated[
-        list[str] | None, _option(value="GLOB", about="Leave out (repeatable).")
+        list[str] | None, _option(value="GLOB", about="Leave out (repeatable).", group=CONTENTS)
     ] = None,
     strip_prefix: Annotated[
-        bool, _option("--strip-prefix", about="Remove the module. and _orig_mod. wrappers.")
+        bool, _option("--strip-prefix", about="Remove wrappers such as module.", group=CONTENTS)
     ] = False,
     dtype: Annotated[
-        str | None, _option(value="NAME", about="Cast weights to float32, float16 or bfloat16.")
+        str | None,
+        _option(value="NAME", about="Cast weights to float32, float16 or bfloat16.", group=COMMON),
     ] = None,
     keep: Annotated[
-        list[str] | None, _option(value="GLOB", about="Spare from --dtype (repeatable).")
+        list[str] | None,
+        _option(value="GLOB", about="Spare from --dtype (repeatable).", group=CONTENTS),
     ] = None,
     register_buffers: Annotated[
-        bool, _option("--register-buffers", about="Make model.to() move plain tensor attributes.")
+        bool,
+        _option(
+            "--register-buffers",
+            about="Make model.to() move plain tensor attributes.",
+            group=CONTENTS,
+        ),
     ] = False,
     on_overflow: Annotated[
-        str, _option(value="error|clamp|inf", about="For a value too large for its new dtype.")
+        str,
+        _option(
+            value="error|clamp|inf", about="For a value too large for its new dtype.", group=BLOCKED
+        ),
     ] = "error",
     best_effort: Annotated[
-        bool, _option("--best-effort", about="Write the output even if blockers remain.")
+        bool,
+        _option("--best-effort", about="Write the output even if blockers remain.", group=BLOCKED),
     ] = False,
     max_shard_size: Annotated[
-        str | None, _option(value="SIZE", about="Write a folder of safetensors shards (say 2GB).")
+        str | None,
+        _option(value="SIZE", about="Write a folder of safetensors shards (say 2GB).", group=FILES),
     ] = None,
-    verify: Annotated[bool, _option("--verify", about="Have torch check the output.")] = False,
-    dry_run: Annotated[bool, _option("--dry-run", about="Do everything but write.")] = False,
-    force: Annotated[
-        bool, _option("--force", about="Replace a file that is not our earlier output.")
+    verify: Annotated[
+        bool, _option("--verify", about="Have torch check the output.", group=COMMON)
     ] = False,
-    update: Annotated[bool, _option("--update", about="Skip what is up to date.")] = False,
+    dry_run: Annotated[
+        bool, _option("--dry-run", about="Do everything but write.", group=FILES)
+    ] = False,
+    force: Annotated[
+        bool,
+        _option("--force", about="Replace a file that is not our earlier output.", group=FILES),
+    ] = False,
+    update: Annotated[
+        bool, _option("--update", about="Skip what is up to date.", group=FILES)
+    ] = False,
     report: Annotated[
         str | None, _option(value="FILE", about="The JSON report. Default: OUTPUT.report.json.")
     ] = None,
@@ -134,7 +169,7 @@ def convert(
             state_dict=state_dict,
             drop=patterns(drop),
             strip_prefix=strip_prefix,
-            dtype=dtype,
+            dtype=dtype_name(dtype),
             keep=patterns(keep),
             register_buffers=register_buffers,
             max_shard_size=byte_size(max_shard_size),

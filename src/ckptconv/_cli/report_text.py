@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._report import Change, Finding, Report
-from .._tables.findings import CHANGES, FINDINGS
-from .terminal import Line, count, some, table
+from .._report import Change, Report, Snippet
+from .._tables.findings import CHANGES
+from .findings_text import findings_text
+from .terminal import Line, count, size, some, table
 
 _ROWS = 5
-_COLOURS = {"blocker": "red", "warning": "yellow", "note": "blue"}
+_NO_TENSORS = (
+    "It holds no tensors. If you expected a model's weights, they are in another file or were "
+    "left out; `ckptconv inspect` shows what is here."
+)
 _ALWAYS_THERE = ("torch.", "numpy.", "builtins.", "collections.", "copyreg.", "pathlib.")
 
 
@@ -45,35 +48,6 @@ def _changes(changes: list[Change]) -> Iterator[Line]:
         yield Line(f"  and {len(groups) - 12:,} more kinds")
 
 
-def findings_text(findings: list[Finding]) -> Iterator[Line]:
-    groups: dict[tuple[str, str, str], list[Finding]] = {}
-    for finding in findings:
-        message = "" if FINDINGS[finding.code].varies else finding.message
-        groups.setdefault((finding.severity, finding.code, message), []).append(finding)
-    for (severity, code, _), group in list(groups.items())[:20]:
-        first, head = group[0], f"{severity}[{code}]"
-        yield Line()
-        yield Line(f": {first.message}", head, _COLOURS[severity], wrap=2)
-        alike = [f.path for f in group if f.message == first.message and f.path != "."]
-        others = [f.path for f in group if f.message != first.message]
-        most = len(group) if code == "overflow" and severity == "blocker" else 3
-        for label, paths in (("at", alike), ("likewise", others)):
-            for start in range(0, min(len(paths), most), 10):
-                shown = some(paths, most) if most == 3 else ", ".join(paths[start : start + 10])
-                yield Line(f"  {label}: {shown}", wrap=6)
-        yield Line(f"  help: {first.help}", wrap=8)
-
-
-def _load_line(report: Report) -> str:
-    from .._writers import writer_named
-    from .._writers.writer import Loading
-
-    path = json.dumps(report.output, ensure_ascii=False)
-    on_cpu = report.target == "cpu" or any(f.code == "rng-state" for f in report.findings)
-    loading = Loading(path, None if on_cpu else report.target, report.ready, report.weights_only)
-    return writer_named(str(report.output_format)).load_line(loading)
-
-
 def _needs(report: Report) -> Iterator[Line]:
     """What loading takes. The model's own code is what people lack, so it comes first."""
     names = sorted(report.imports, key=lambda name: name.startswith(_ALWAYS_THERE))
@@ -101,8 +75,10 @@ def _nothing_to_fix(report: Report) -> Line:
 def _body(report: Report, title: str) -> Iterator[Line]:
     if report.changes:
         yield from (Line(), Line(title), *_changes(report.changes))
-    elif report.convertible:
+    elif report.convertible and report.tensors:
         yield from (Line(), _nothing_to_fix(report))
+    if not report.tensors:
+        yield from (Line(), Line(_NO_TENSORS, wrap=0))
     if report.selected not in (None, ".") or report.omitted:
         yield Line()
     if report.selected not in (None, "."):
@@ -122,7 +98,8 @@ def conversion_text(report: Report, report_path: Path | None) -> Iterator[Line]:
         )
     else:
         verb = "Converted" if report.written else "Would convert"
-        yield Line(f" {report.source} -> {report.output}", verb, "green")
+        sizes = f"{size(report.source_size or 0)} -> {size(report.output_size or 0)}"
+        yield Line(f" {report.source} -> {report.output} ({sizes})", verb, "green")
     yield from _body(report, "Changed:" if report.written else "Would change:")
     if report.output is None:
         return
@@ -131,10 +108,18 @@ def conversion_text(report: Report, report_path: Path | None) -> Iterator[Line]:
     details = " Verified with torch." if report.verified else ""
     details += f" Full report: {report_path}" if report_path and report.written else ""
     details += "" if report.written else " This was a dry run: nothing was written or verified."
-    yield Line(details, verdict, "green" if report.ready else "red")
+    yield Line(details, verdict, "green" if report.ready else "red", wrap=0)
     yield from _needs(report)
     if report.written:
-        yield from (Line("Load it with:"), Line(f"  {_load_line(report)}"))
+        yield from _loading(report._snippet)
+
+
+def _loading(snippet: Snippet) -> Iterator[Line]:
+    """Not indented, because Python would refuse that when it is pasted."""
+    if snippet.remark:
+        yield Line(snippet.remark, wrap=0)
+    yield from (Line(), Line(head="Load it with:"))
+    yield from (Line(code, wrap=None) for code in snippet.lines)
 
 
 def check_text(report: Report) -> Iterator[Line]:
@@ -145,7 +130,7 @@ def check_text(report: Report) -> Iterator[Line]:
         yield from (Line(), *needs)
     if report.convertible and not report.ready:
         command = f"ckptconv convert {shlex.quote(report.source)} --target {report.target}"
-        yield from (Line(), Line("To fix it:"), Line(f"  {command}"))
+        yield from (Line(), Line("To fix it:"), Line(f"  {command}", wrap=None))
 
 
 def summary_row(report: Report, checking: bool) -> list[str]:
@@ -157,5 +142,6 @@ def summary_row(report: Report, checking: bool) -> list[str]:
     else:
         status = "up to date" if report.up_to_date else "converted" if report.written else "dry run"
     codes = dict.fromkeys(f.code for f in report.findings if f.severity != "note")
-    detail = ", ".join([count(len(report.changes), "change"), *codes])
+    empty = [] if report.tensors else ["no tensors"]
+    detail = ", ".join([count(len(report.changes), "change"), *empty, *codes])
     return [status, report.source, detail, f"-> {report.output}" if report.output else ""]

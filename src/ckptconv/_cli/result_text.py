@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from .._results import Diff, Inspection, TensorDiff, TreeRow
-from .report_text import findings_text
+from .findings_text import findings_text
 from .terminal import Line, count, size, some, table
 
 _SIBLINGS = 20
 _ROWS = 20
+_METADATA_ROWS = 50
 
 
 def _tree_rows(tree: list[TreeRow], everything: bool) -> Iterator[list[str]]:
@@ -33,6 +34,20 @@ def _tree_rows(tree: list[TreeRow], everything: bool) -> Iterator[list[str]]:
     yield from close(0)
 
 
+def _metadata(metadata: dict[str, str], everything: bool) -> Iterator[Line]:
+    """Trainers keep whole tables and logs there, so only --json gives each value whole."""
+    rows = [[_start(key), _start(value)] for key, value in sorted(metadata.items())]
+    shown = rows if everything else rows[:_METADATA_ROWS]
+    if rows:
+        yield from (Line(head="Metadata:"), *table(shown))
+    if len(shown) < len(rows):
+        yield Line(f"  and {len(rows) - len(shown):,} more (--all shows them)")
+
+
+def _start(text: str) -> str:
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
 def inspection_text(result: Inspection, everything: bool) -> Iterator[Line]:
     about = f": {result.format}, {size(result.size)}, {count(len(result.tensors), 'tensor')}"
     yield from (Line(about, result.source), Line())
@@ -46,6 +61,7 @@ def inspection_text(result: Inspection, everything: bool) -> Iterator[Line]:
     if rows:
         devices = [f"{device} ({number:,})" for device, number in result.devices.items()]
         yield from (Line(head="Dtypes:"), *table(rows), Line(f" {some(devices, 10)}", "Devices:"))
+    yield from _metadata(result.metadata, everything)
     imports = some(result.imports, len(result.imports) if everything else 20)
     yield Line(f" {imports or 'nothing beyond torch'}", "Imports:", wrap=2)
     yield Line(f" {'yes' if result.weights_only else 'no'}", "Loads with weights_only=True:")

@@ -8,15 +8,18 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import typer
 
 from .._errors import CheckpointError, NotReady
-from .._report import Report
+from .._report import Finding, Report
+from .._tables.findings import NOTE, SEVERITIES
 from . import terminal
-from .report_text import findings_text, summary_row
+from .findings_text import findings_text
+from .report_text import summary_row
 from .terminal import Line
 
 if TYPE_CHECKING:
@@ -26,6 +29,7 @@ if TYPE_CHECKING:
 
 Progress = Callable[[int, int], None]
 Outcome = Report | CheckpointError
+_FILES_PER_JOB = 24  # four threads with four sources each, the outputs, and some to spare
 
 
 class Printer(NamedTuple):
@@ -100,6 +104,16 @@ class _Bar:
             self._bar.close()
 
 
+def _affordable(jobs: int) -> int:
+    """As many as the limit on open files allows. On a Mac it is 256."""
+    if sys.platform == "win32":
+        return jobs
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return jobs if limit < 0 else max(min(jobs, limit // _FILES_PER_JOB), 1)
+
+
 def _outcomes(tasks: Sequence[Task], jobs: int, bar: _Bar) -> Generator[Outcome, None, None]:
     """In the order of `tasks`, however many run at once."""
 
@@ -119,7 +133,7 @@ def _outcomes(tasks: Sequence[Task], jobs: int, bar: _Bar) -> Generator[Outcome,
         return
     from concurrent.futures import ThreadPoolExecutor
 
-    pool = ThreadPoolExecutor(jobs)
+    pool = ThreadPoolExecutor(_affordable(jobs))
     try:
         yield from pool.map(attempt, range(len(tasks)))
     finally:
@@ -132,6 +146,7 @@ def run_tasks(
 ) -> int:
     """Returns the highest exit code."""
     rows, code = [], 0
+    unexplained: list[Finding] = []
     bar = _Bar(tasks, visible=not printer.quiet and (batch or not checking))
     with closing(bar), closing(_outcomes(tasks, jobs, bar)) as outcomes:
         for task, outcome in zip(tasks, outcomes, strict=True):
@@ -148,15 +163,33 @@ def run_tasks(
                 if refused and (batch or printer.quiet):
                     _explain(outcome)
             rows.append(summary_row(outcome, checking))
+            unexplained += _serious(outcome) if batch and not refused else ()
             code = max(code, int(refused or (checking and not outcome.ready)))
     if batch and rows and not printer.as_json and not printer.quiet:
-        totals = Counter(row[0] for row in rows)
-        summary = ", ".join(f"{number:,} {status}" for status, number in totals.items())
-        lines = terminal.table(rows, 0)
-        if sys.stdout.isatty() and any(len(line.text) >= terminal.columns() for line in lines):
-            lines = terminal.table([row[:-1] for row in rows], 0)  # the outputs do not fit
-        terminal.show([*lines, Line(), Line(head=f"{summary}.")])
+        terminal.show(_summary(rows, unexplained))
     return code
+
+
+def _serious(report: Report) -> list[Finding]:
+    """Its blockers and warnings, each with its file in its path."""
+    return [
+        replace(f, path=report.source if f.path == "." else f"{report.source}:{f.path}")
+        for f in report.findings
+        if f.severity != NOTE
+    ]
+
+
+def _summary(rows: list[list[str]], findings: list[Finding]) -> Iterator[Line]:
+    lines = terminal.table(rows, 0)
+    if len(lines) > len(rows):  # the outputs do not fit
+        lines = terminal.table([row[:-1] for row in rows], 0)
+    yield from lines
+    yield from findings_text(sorted(findings, key=lambda f: SEVERITIES.index(f.severity)))
+    totals = Counter(row[0] for row in rows)
+    yield from (
+        Line(),
+        Line(head=", ".join(f"{n:,} {status}" for status, n in totals.items()) + "."),
+    )
 
 
 def _explain(report: Report) -> None:

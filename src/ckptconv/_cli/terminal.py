@@ -20,12 +20,12 @@ _LONGEST = 2000
 
 
 class Line(NamedTuple):
-    """`head` takes the colour. With `wrap`, long text folds at that indentation."""
+    """`head` takes the colour. On a terminal, long text folds at the indentation `wrap`."""
 
     text: str = ""
     head: str = ""
     colour: str = "bold"
-    wrap: int | None = None
+    wrap: int | None = 2  # None for what must stay one line, such as code
 
 
 def escaped(text: str) -> str:
@@ -51,7 +51,7 @@ def _format(line: Line, on_terminal: bool) -> str:
             text,
             min(columns(), 100) - 1,
             subsequent_indent=indent,
-            break_long_words=False,
+            break_long_words=False,  # a path can then be copied
             break_on_hyphens=False,
         )
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
@@ -99,6 +99,31 @@ def some(names: list[str], most: int) -> str:
 
 
 def table(rows: list[list[str]], indent: int = 2) -> list[Line]:
+    """For stdout. On a terminal it is made to fit; in a pipe every row stays whole."""
     rows = [[escaped(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 60) for column in zip(*rows, strict=True)]
-    return [Line(" " * indent + "  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows]
+    room = columns() - 1 - indent if sys.stdout is not None and sys.stdout.isatty() else sys.maxsize
+    if widths and (excess := sum(widths) + 2 * len(widths) - 2 - room) > 0:
+        widest = widths.index(max(widths))
+        widths[widest] = max(widths[widest] - excess, 0)
+    lines = (line for row in rows for line in _fitted(row, widths, room))
+    return [Line(" " * indent + line, wrap=None) for line in lines]
+
+
+def _fitted(row: list[str], widths: list[int], room: int) -> list[str]:
+    """A row that is too long continues below, as names are of more use whole."""
+    aligned = "  ".join(map(str.ljust, row, widths)).rstrip()
+    if len(aligned) <= room:
+        return [aligned]
+    lines = [_shortened(row[0], room)]
+    for cell in filter(None, row[1:]):
+        if len(lines[-1]) + 2 + len(cell) <= room:
+            lines[-1] += f"  {cell}"
+        else:
+            lines.append("    " + _shortened(cell, room - 4))
+    return lines
+
+
+def _shortened(text: str, room: int) -> str:
+    start = room // 3
+    return text if len(text) <= room else f"{text[:start]}...{text[start + 3 - room :]}"

@@ -5,12 +5,15 @@ from __future__ import annotations
 from .._options import Options
 from .._report import Report
 from .._trees.source import Source
-from .steps import collector_paused, opened
+from .collector import collector_paused
+from .steps import opened
 
 
 @collector_paused()
 def check(source: Source, options: Options) -> Report:
     with opened(source, options) as work:
+        for conversion in work.conversions:
+            conversion.only_checks = True
         work.run_passes()
         work.files.confirm_unchanged()
         return work.report()

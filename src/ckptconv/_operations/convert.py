@@ -15,9 +15,12 @@ from .._trees.folder import stamps
 from .._trees.source import Source
 from .._writers.writer import OutputFile
 from . import provenance
+from .collector import collector_paused
 from .destination import Destination
+from .names import check_output_name
 from .protection import ProtectedSources
-from .steps import Progress, Work, collector_paused, opened
+from .snippet import snippet_for
+from .steps import Progress, Work, opened
 
 
 class Job(NamedTuple):
@@ -54,16 +57,19 @@ def convert(
         with write_errors(destination.path), folder_lock(destination.path.parent):
             provenance.check_replaceable(destination, run, job.force)
         work.run_passes()
+        check_output_name(work.conversions[0], destination.path)
         work.plan()
         _check_before_writing(work, job)
         staged = None if job.dry_run else stack.enter_context(Staged(destination.path))
         work.stream(lambda file: staged.create(file.name) if staged else nullcontext(), progress)
+        if staged is not None:
+            _check_written(work, staged.path, job)
         report = work.report()
         report.output = str(destination.path)
+        report._snippet = snippet_for(work, report, destination.path)
         if staged is None:
             return report
 
-        _check_written(work.output, staged.path, job, report.ready)
         staged.sync()  # the slow part of the commit, which need not keep others waiting
         work.files.confirm_unchanged()
         report.written, report.verified = True, job.verify
@@ -93,14 +99,21 @@ def _bytes_to_verify(planned: OutputFile) -> int:
     return own + sum(_bytes_to_verify(inner) for _, inner in planned.embedded)
 
 
-def _check_written(output: list[OutputFile], path: Path, job: Job, ready: bool) -> None:
-    for file in output:
+def _check_written(work: Work, path: Path, job: Job) -> None:
+    ready, untried = not work.blocked, []
+    for file in work.output:
         if file.check is not None:
             file.check(path / file.name)
         if job.verify and file.format is not None:
             from .._runtime.verify import verify
 
-            verify(path / file.name, file, job.options, ready)
+            untried += verify(path / file.name, file, job.options, ready)
+    for name in untried:
+        work.conversions[0].find(
+            "mps-not-tried",
+            name,
+            "The values were verified on the CPU, but this Mac's GPU could not make room for them.",
+        )
 
 
 def _commit(job: Job, staged: Staged, report: Report, run: dict[str, object]) -> None:

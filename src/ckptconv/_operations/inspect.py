@@ -95,4 +95,5 @@ def inspect(source: Source, depth: int) -> Inspection:
             findings=work.findings,
             imports=beyond_safe(work.imports),
             weights_only=work.weights_only,
+            metadata=work.conversions[0].checkpoint.metadata,
         )

@@ -27,7 +27,7 @@ def load(source: Source, device: torch.device, options: Options, weights_only: b
     with file:
         with opened(source, options, PT) as work:
             for conversion in work.conversions:
-                conversion.device = str(device)
+                conversion.device, conversion.trusted = str(device), not weights_only
             work.run_passes()
             work.plan()
             (output,) = work.output

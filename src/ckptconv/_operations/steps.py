@@ -5,12 +5,12 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import IO
 
+from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.imports import beyond_safe
 from .._checkpoint.inventory import Inventory
 from .._checkpoint.model import Model
@@ -32,24 +32,10 @@ from .._tables.formats import Format
 from .._trees.source import Source
 from .._writers import settle_writer, writer_for_flag
 from .._writers.writer import Contents, OutputFile, Writer
+from .collector import collector_paused
 
 Progress = Callable[[int, int], None]
 Opener = Callable[[OutputFile], AbstractContextManager[IO[bytes] | None]]
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A large graph is millions of new objects and no garbage: collecting would double the time.
-
-    As a decorator it outlasts the function's locals, so the graph is gone before any collection.
-    """
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 @contextmanager
@@ -59,16 +45,14 @@ def opened(source: Source, options: Options, writer: Writer | None = None) -> It
         model, context = read_source(source, files)
         if writer is None and model.format.is_folder:
             writer = writer_for_flag("pt", is_folder=True)
-        work = Work(source, options, files, model)
+        work = Work(source, options, files, model, [part.checkpoint for part in model.parts])
         for part in model.parts:
             inventory = open_embedded(part.checkpoint, context)
             _name_tensors(inventory)
             own = settle_writer(writer, part.checkpoint.format, options.state_dict)
             work.conversions.append(
-                Conversion(source, model, part, options, own, context.budget, inventory)
+                Conversion(source, model, part, options, own, files, context.budget, inventory)
             )
-        work.imports = {name for part in model.parts for name in part.checkpoint.names}
-        work.weights_only = all(part.checkpoint.loads_weights_only for part in model.parts)
         yield work
 
 
@@ -89,12 +73,10 @@ class Work:
     options: Options
     files: Files
     model: Model
+    as_read: list[Checkpoint]
     conversions: list[Conversion] = field(default_factory=list)
     output_format: Format | None = None
     output: list[OutputFile] = field(default_factory=list)
-    # These two describe the source until the output is planned, and then the output.
-    imports: set[str] = field(default_factory=set)
-    weights_only: bool = True
 
     def run_passes(self) -> None:
         for conversion in self.conversions:
@@ -107,11 +89,11 @@ class Work:
         named = {name: OutputFile([Stream(blob)], name) for name, blob in copied.items()}
         for each in self.conversions:
             tensors, shards = each.inventory.tensors, each.part.shards
-            contents = Contents(each.checkpoint, tensors, self.options, each.reshapes, shards)
+            contents = Contents(
+                each.checkpoint, tensors, self.options, each.reshapes, shards, self.files
+            )
             named |= {file.name: file for file in each.writer.plan(contents)}
         self.output = list(named.values())
-        self.imports = {name for file in self.output for name in file.imports}
-        self.weights_only = all(file.weights_only for file in self.output)
         what = "through shared or repeated data, the output"
         limits.check_growth(what, self.output_size, self.files.size)
 
@@ -137,6 +119,20 @@ class Work:
     def stop_if_blocked(self) -> None:
         if self.blocked and not self.options.best_effort:
             raise NotReady(self.report())
+
+    @property
+    def imports(self) -> set[str]:
+        """Those of the output, or if none is planned, those of the source."""
+        if self.output_format is None:
+            return {name for checkpoint in self.as_read for name in checkpoint.names}
+        return {name for file in self.output for name in file.imports}
+
+    @property
+    def weights_only(self) -> bool:
+        """Of the output or the source, as `imports` is."""
+        if self.output_format is None:
+            return all(checkpoint.loads_weights_only for checkpoint in self.as_read)
+        return all(file.weights_only for file in self.output)
 
     @property
     def output_size(self) -> int:
@@ -167,4 +163,6 @@ class Work:
             omitted=[path for each in self.conversions for path in each.omitted],
             imports=beyond_safe(self.imports),
             weights_only=self.weights_only,
+            source_size=self.files.size,
+            output_size=self.output_size if self.output_format else None,
         )

@@ -14,6 +14,11 @@ from . import (
     config,
     devices,
     drop,
+    fx_code,
+    numpy_scalars,
+    old_layers,
+    optimizers,
+    pieces,
     reshape,
     script,
     select,
@@ -23,12 +28,14 @@ from . import (
     strip_prefix,
     target_rules,
     values,
+    wrappers,
 )
 from .conversion import Conversion
 
 PASSES: tuple[Callable[[Conversion], None], ...] = (
     # These need the whole source.
     source_warnings.report_source,
+    pieces.find_part_of_model,
     spare.choose_spared,
     strip_prefix.find_wrappers,
     # These cut content away, so that it cannot block what is kept.
@@ -43,11 +50,19 @@ PASSES: tuple[Callable[[Conversion], None], ...] = (
     cast.record_casts,
     devices.move_tensors,
     values.rewrite_values,
+    wrappers.stop_scattering,
+    old_layers.update_layers,
+    optimizers.stop_capturing,
+    numpy_scalars.make_numbers_plain,
     buffers.unregistered_tensors,
     script.rewrite_scripts,
+    fx_code.rewrite_graph_modules,
     archives.mark_changed,
     # These look at the result.
     target_rules.apply_target_rules,
+    target_rules.note_numpy_arrays,
+    pieces.find_missing_data,
+    pieces.find_shards_of_tensors,
     strip_prefix.note_prefixes,
     config.update_config,
     config.check_config_beside,

@@ -24,6 +24,8 @@ from .devices import is_rng_state
 _UNSAVED = "_non_persistent_buffers_set"
 _YOLO_MODULES = ("models.yolo.", "ultralytics.nn.modules.")
 _IN_CODE = "Move it in code."
+_IN_CONTAINER = "Its tensors are in a list or dict: move them in code."
+_HIDDEN = "Its class keeps it from being a buffer: move it in code."
 _BY_FLAG = "Convert with --register-buffers."
 _ERROR = '"Placeholder storage has not been allocated on MPS device"'
 
@@ -58,14 +60,9 @@ def unregistered_tensors(conversion: Conversion) -> None:
             if not is_left_behind(value, path):
                 items = value if isinstance(value, list) else entries(value) or []
                 if any(is_left_behind(i, path) for i in items[:1000]):
-                    _note(conversion, path, "holds tensors in a list or dict", _IN_CODE)
+                    _note(conversion, path, _IN_CONTAINER)
             elif _is_hidden_by_class(class_of(site.node), name):
-                _note(
-                    conversion,
-                    path,
-                    "is a tensor that its class keeps from being a buffer",
-                    _IN_CODE,
-                )
+                _note(conversion, path, _HIDDEN)
             else:
                 movable.append(name)
         if not movable:
@@ -81,7 +78,7 @@ def unregistered_tensors(conversion: Conversion) -> None:
         else:
             advice = _IN_CODE if conversion.options.register_buffers else _BY_FLAG
             for name in movable:
-                _note(conversion, join(site.path, name), "is a tensor but not a buffer", advice)
+                _note(conversion, join(site.path, name), advice)
 
 
 def _is_hidden_by_class(cls: str, name: str) -> bool:
@@ -100,14 +97,14 @@ def _note_new_buffer(conversion: Conversion, path: str, cls: str) -> None:
         )
 
 
-def _note(conversion: Conversion, path: str, what: str, advice: str) -> None:
+def _note(conversion: Conversion, path: str, advice: str) -> None:
     if not conversion.target.is_accelerator:
         return
     conversion.find(
         "unregistered-tensor",
         path,
-        f'This attribute {what}, so model.to("mps") leaves it on the CPU. If the model uses it, '
-        f"that gives {_ERROR}.",
+        'This attribute is not a buffer, so model.to("mps") leaves it on the CPU. If the model '
+        f"uses it, that gives {_ERROR}.",
         first=advice,
     )
 

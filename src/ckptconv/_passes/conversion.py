@@ -8,8 +8,11 @@ from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.inventory import Inventory, shown
 from .._checkpoint.model import Model, Part
 from .._checkpoint.tensors import AnyTensor, Tensor
+from .._checkpoint.walk import Site
 from .._options import Options
+from .._pickles.nodes import Node
 from .._report import Change, Finding
+from .._streaming.files import Files
 from .._tables.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from .._tables.findings import FINDINGS
 from .._tables.limits import Budget
@@ -27,9 +30,12 @@ class Conversion:
     part: Part
     options: Options
     writer: Writer
+    files: Files
     budget: Budget
     inventory: Inventory  # of what survives, under the source's paths
     device: str = "cpu"  # only `load` asks for another
+    only_checks: bool = False
+    trusted: bool = False  # whether it will be loaded with weights_only=False
     path: str = ""  # of the root, in the source
     selected: str | None = None
     changes: list[Change] = field(default_factory=list)
@@ -64,6 +70,11 @@ class Conversion:
         if wanted := self.options.wanted_dtype:
             casts |= {d: wanted for d in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16) if d is not wanted}
         return casts
+
+    def replace(self, site: Site, node: Node) -> None:
+        site.holder[site.at] = node
+        if site.parent is None and site.path == self.path:
+            self.checkpoint.pickles["data"].root = node
 
     def change(self, kind: str, path: str, old: str, new: str) -> None:
         self.changes.append(Change(kind, shown(path), old, new))

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import re
-
-from .._checkpoint.structure import Role, is_script_object
+from .._checkpoint.structure import (
+    Role,
+    attributes,
+    is_bookkeeping,
+    is_script_object,
+    tensor_in,
+    values_of,
+)
 from .._checkpoint.walk import Site, Walk
 from .._errors import bad_option
 from .._pickles.nodes import Node, text_of
 from .conversion import Conversion
 from .patterns import covers, is_inside, matches, no_match
-
-_BOOKKEEPING = re.compile(
-    r"training|_backend|_non_persistent_buffers_set|_is_full_backward_hook"
-    r"|_(forward|backward|state_dict|load_state_dict)_(pre_|post_)?hooks(_\w+)?"
-)
 
 
 def drop(conversion: Conversion) -> None:
@@ -36,6 +36,16 @@ def drop(conversion: Conversion) -> None:
     for holder, pairs in removals.values():
         holder[:] = [node for at, node in enumerate(holder) if at >> 1 not in pairs]
     conversion.omitted += dict.fromkeys(omitted)
+    for site in doomed:
+        if site.role is Role.PARAMETER:
+            _forget_flat_weight(site)
+
+
+def _forget_flat_weight(site: Site) -> None:
+    """An RNN keeps its parameters in a list too, where they would stay in the file."""
+    flat = values_of(attributes(site.parent)).get("_flat_weights")
+    if type(flat) is list:
+        flat[:] = [None if tensor_in(item) is tensor_in(site.node) else item for item in flat]
 
 
 def _paths_of(conversion: Conversion, doomed: list[Site]) -> list[str]:
@@ -49,9 +59,12 @@ def _paths_of(conversion: Conversion, doomed: list[Site]) -> list[str]:
 
 
 def _is_bookkeeping(site: Site) -> bool:
-    """An attribute that every module has, and that its methods need."""
     name = text_of(site.holder[site.at - 1]) if site.role is Role.PLAIN else None
-    return name is not None and _BOOKKEEPING.fullmatch(name) is not None
+    return name is not None and is_bookkeeping(name)
+
+
+def _is_rnn_list(site: Site) -> bool:
+    return type(site.node) is list and _is_bookkeeping(site)
 
 
 def _find(conversion: Conversion) -> list[Site]:
@@ -60,7 +73,8 @@ def _find(conversion: Conversion) -> list[Site]:
     used: set[str] = set()
     doomed: list[Site] = []
     paths: list[str] = []
-    for site in Walk({"": conversion.checkpoint.root}, conversion.budget, scalars=True):
+    root = {"": conversion.checkpoint.root}
+    for site in Walk(root, conversion.budget, scalars=True, enter=lambda s: not _is_rnn_list(s)):
         if site.role in (Role.INNER, Role.KEY) or _is_bookkeeping(site):
             continue
         if len(paths) < 20_000:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 
 from .._checkpoint.tensors import Tensor
 from .._report import Change
@@ -10,6 +11,8 @@ from .._tables.dtypes import FLOAT16
 from .._tables.findings import WARNING
 from .conversion import Conversion
 
+_WEIGHT = re.compile(r"weight|bias|gamma|beta|embed|running_(mean|var)")
+_RECORD = re.compile(r"loss|metric|history|score|result|stats")
 _OUTCOMES = {"clamp": " They became the largest that does.", "inf": " They became inf."}
 
 
@@ -22,9 +25,12 @@ def report_losses(conversion: Conversion) -> None:
         if stats.underflow:
             message = f"{_values(stats.underflow)} became zero in {change.to}."
             conversion.find("underflow", change.path, message, wider=_wider(tensor))
-        if stats.integers:
-            message = f"{_values(stats.integers)} changed that were whole numbers above 2^24."
-            conversion.find("large-integers", change.path, message)
+        if stats.integers and "anchor" not in change.path:  # a detector's are sizes in pixels
+            message = f"{_values(stats.integers)} changed that may be ids, counts or times."
+            conversion.find("large-integers", change.path, message, keep=_keep(tensor))
+        if stats.nans and _is_weight(tensor, change.path[-200:]):
+            message = f"{_values(stats.nans)} already held NaN in the source."
+            conversion.find("not-a-number", change.path, message)
 
 
 def _report_overflow(conversion: Conversion, tensor: Tensor, change: Change) -> None:
@@ -41,6 +47,15 @@ def _report_overflow(conversion: Conversion, tensor: Tensor, change: Change) -> 
 
 def _wider(tensor: Tensor) -> str:
     return "Use --dtype bfloat16, or spare it with --keep. " if tensor.target is FLOAT16 else ""
+
+
+def _is_weight(tensor: Tensor, path: str) -> bool:
+    """In a record of results, NaN means "not measured"."""
+    return bool(_WEIGHT.search(path)) or (len(tensor.shape) > 1 and not _RECORD.search(path))
+
+
+def _keep(tensor: Tensor) -> str:
+    return "Spare it with --keep. " if tensor.target.size == 2 else ""
 
 
 def _values(count: int) -> str:

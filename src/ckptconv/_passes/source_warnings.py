@@ -22,13 +22,21 @@ def report_source(conversion: Conversion) -> None:
         map(id, conversion.inventory.tensors)
     )
     reached.update(conversion.inventory.entered)
-    for pickle in checkpoint.pickles.values():
-        if any(id(node) not in reached and is_container(node) for node in pickle.discarded):
+    holders = [
+        (site.path, site.node, site.node.checkpoint) for site in conversion.inventory.archives
+    ]
+    for path, archive, each in [("", None, checkpoint), *holders]:
+        discarded = (node for pickle in each.pickles.values() for node in pickle.discarded)
+        if any(id(node) not in reached and is_container(node) for node in discarded):
             conversion.find(
                 "discarded-call",
-                "",
+                path,
                 "The pickle makes a call and throws its result away. torch writes no such thing, "
                 "so the file may have been tampered with. The output leaves the call out.",
             )
+            if archive is not None:
+                archive.changed = True
+    for remark in checkpoint.remarks:
+        conversion.find(*remark)
     for wrapping in checkpoint.wrapping:
         conversion.change("container", "", wrapping, "plain file")

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 from .._checkpoint.inventory import take_inventory
-from .._checkpoint.structure import attributes, entries, values_of
+from .._checkpoint.structure import entries, members, values_of
 from .._checkpoint.tensors import AnyTensor
-from .._checkpoint.walk import Walk
 from .conversion import Conversion
 from .patterns import covers, no_match
 from .scales import OTHER_SCALES, Quantized
 
 # Optimizer state that has been flattened is known only by its names.
 _MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg"}
+_FINE_TABLE = re.compile(
+    r"(\w+_)?(inv_freqs?|alphas?_(cumprod|bars?))(_prev)?|freqs(_cis)?|(log_)?sigmas"
+)
+_SCHEDULE = re.compile(
+    r"betas|alphas|timesteps|posterior_\w+|lvlb_weights"
+)  # vague names otherwise
 _NEVER_QUANTIZED = ("float32", "float16", "bfloat16", "bool")
 _SPARED = {  # the reason, and any advice besides the usual
     "optimizer": (
@@ -23,6 +29,10 @@ _SPARED = {  # the reason, and any advice besides the usual
     "scale": (
         "This has the name of a quantization scale, which loaders expect as it was saved.",
         None,
+    ),
+    "table": (
+        "This is a table of frequencies or noise levels, which is too coarse in 16 bits.",
+        "If the model's code needs it in 16 bits, cast it after loading.",
     ),
 }
 
@@ -49,17 +59,27 @@ def choose_spared(conversion: Conversion) -> None:
                 conversion.spared.setdefault(tensor, "optimizer")
             elif is_quantized and (name in OTHER_SCALES or quantized.has_scale(path)):
                 conversion.spared.setdefault(tensor, "scale")
+    if (wanted := conversion.options.wanted_dtype) and wanted.size == 2:
+        conversion.spared = dict.fromkeys(_fine_tables(tensors), "table") | conversion.spared
+
+
+def _fine_tables(tensors: dict[AnyTensor, list[str]]) -> list[AnyTensor]:
+    names = {t: paths[0].rpartition(".")[2] for t, paths in tensors.items() if t.dtype.size > 2}
+    is_diffusion = "alphas_cumprod" in names.values()
+    return [
+        tensor
+        for tensor, name in names.items()
+        if _FINE_TABLE.fullmatch(name) or (is_diffusion and _SCHEDULE.fullmatch(name))
+    ]
 
 
 def _optimizer_state(conversion: Conversion) -> Iterable[AnyTensor]:
     """Without a live optimizer's `params` and the keys of its `state`, which are the model's."""
     found = []
-    for site in Walk({"": conversion.checkpoint.root}, conversion.budget):
-        if site.first and site.path.endswith("param_groups") and site.parent is not None:
-            owner = values_of(entries(site.parent)) or values_of(attributes(site.parent))
-            found += (entries(owner.get("state")) or [])[1::2]
-            for group in site.node if type(site.node) is list else ():
-                found += [v for k, v in values_of(entries(group)).items() if k != "params"]
+    for site in conversion.inventory.param_groups:
+        found += (entries(members(site.parent).get("state")) or [])[1::2]
+        for group in site.node:
+            found += [v for k, v in values_of(entries(group)).items() if k != "params"]
     return take_inventory({"": found}, conversion.budget).tensors
 
 

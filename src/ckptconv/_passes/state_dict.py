@@ -80,7 +80,15 @@ def extract_state_dict(conversion: Conversion) -> None:
             "other-weights",
             rival,
             f"This holds weights too; the ones in {conversion.selected} were taken.",
-            path=shlex.quote(rival),
+            path=shlex.quote(shown(rival)),
+        )
+    for network in weights.merged:
+        conversion.find(
+            "other-weights",
+            network,
+            "This is one of several networks. All were written, each under its own name, and a "
+            "model that is only one of them will not load that.",
+            advice=f"For this one alone, convert with --select {shlex.quote(network)}.",
         )
     for path in weights.uncertain:
         conversion.find(

@@ -1,131 +1,138 @@
-"""--strip-prefix: removes what DataParallel and torch.compile wrap around a model."""
+"""--strip-prefix: removes what DataParallel, torch.compile and their like wrap around a model."""
 
 from __future__ import annotations
 
-import re
+import shlex
+from collections.abc import Callable
 
 from .._checkpoint.inventory import take_inventory
 from .._checkpoint.structure import (
     Role,
-    attributes,
     class_of,
-    compiled_module,
     entries,
+    module_versions,
     roots,
     tensor_in,
     values_of,
 )
 from .._checkpoint.walk import Site, Walk, join
 from .._errors import OptionError
-from .._pickles.nodes import Dict, Node, text_of
+from .._pickles.nodes import Dict, text_of
+from .._tables.wrappers import CHILD_OF, OWN_KEYS, PRIVATE_NAMES
 from .conversion import Conversion
+from .wrappers import added_attributes, unwrapped
 
-_PREFIXES = ("module.", "_orig_mod.")
-_COMPILED = re.compile(r"(?<=\.)_orig_mod\.")
-_WRAPPERS = {
-    "torch.nn.parallel.data_parallel.DataParallel": "module",
-    "torch.nn.parallel.distributed.DistributedDataParallel": "module",
-    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
-}
-
-
-def stripped(name: str) -> str:
-    """Inside a name only `_orig_mod` goes: a model may call a part of its own `module`."""
-    at = 0
-    while name.startswith(_PREFIXES, at):
-        at = name.index(".", at) + 1
-    return _COMPILED.sub("", name[at:])
+_MODULE = "module."
 
 
 def find_wrappers(conversion: Conversion) -> None:
     """Note where the modules inside wrapper objects are. A state dict no longer shows that."""
     if not (conversion.flat and conversion.options.strip_prefix):
         return
-    if any(class_of(site.node) in _WRAPPERS for site in conversion.inventory.calls):
+    if any(class_of(site.node) in CHILD_OF for site in conversion.inventory.calls):
         sites = Walk({"": conversion.checkpoint.root}, conversion.budget)
-        names = ((site.path, _WRAPPERS.get(class_of(site.node))) for site in sites)
+        names = ((site.path, CHILD_OF.get(class_of(site.node))) for site in sites)
         conversion.wrapped = {join(path, name) for path, name in names if name}
 
 
-def _outside_wrappers(parent: str, name: str, wrapped: set[str]) -> str:
-    kept = []
-    for part in name.split("."):
-        parent = join(parent, part)
-        if parent not in wrapped:
-            kept.append(part)
-    return ".".join(kept)
+def _tensor_keys(items: Dict) -> list[str]:
+    return [key for key, value in values_of(items).items() if tensor_in(value) is not None]
 
 
-def module_versions(mapping: Node) -> Dict | None:
-    """A state dict's `_metadata`, which is keyed by module prefix."""
-    return entries(values_of(attributes(mapping)).get("_metadata"))
+def _stripper(items: Dict, path: str, wrapped: set[str]) -> Callable[[str], str]:
+    """`module.` is a wrapper's only if every weight has it: a model may have such a part."""
 
+    def outside_wrappers(name: str) -> str:
+        *parents, last = name.split(".")
+        here, kept = path, []
+        for part in parents:
+            here = join(here, part) if wrapped else ""
+            if part not in PRIVATE_NAMES and here not in wrapped:
+                kept.append(part)
+        return ".".join((*kept, last))
 
-def unwrapped(node: Node) -> Node:
-    for _ in range(8):
-        if (name := _WRAPPERS.get(class_of(node))) is None:
-            break
-        children = values_of(entries(values_of(attributes(node)).get("_modules")))
-        if (inner := compiled_module(node) or children.get(name)) is None:
-            break
-        node = inner
-    return node
+    names = [outside_wrappers(key) for key in _tensor_keys(items) if key not in OWN_KEYS]
+    is_exact = any(join(path, child) in wrapped for child in CHILD_OF.values())
+    depth = 0
+    while names and not is_exact and all(n.startswith(_MODULE * (depth + 1)) for n in names):
+        depth += 1
 
+    def strip(name: str) -> str:
+        name = outside_wrappers(name)
+        for _ in range(depth):
+            name = name.removeprefix(_MODULE)
+        return name
 
-def is_state_dict(items: Dict) -> bool:
-    return any(tensor_in(value) is not None for value in items[1::2])
+    return strip
 
 
 def strip_prefix(conversion: Conversion) -> None:
     if not conversion.options.strip_prefix or conversion.checkpoint.format.has_code:
         return
-    pickle = conversion.checkpoint.pickles["data"]
-    sites: list[Site] = [
-        s for s in Walk({conversion.path: pickle.root}, conversion.budget) if s.first
-    ]
+    walk = Walk({conversion.path: conversion.checkpoint.root}, conversion.budget)
     renamed: set[int] = set()
     removed = False
-    for site in sites:
+    for site in [site for site in walk if site.first]:
         if (inner := unwrapped(site.node)) is not site.node and site.role is not Role.KEY:
             conversion.change("prefix", site.path, class_of(site.node), class_of(inner))
-            site.holder[site.at], removed = inner, True
-            if site.parent is None:
-                pickle.root = inner
-        elif (items := entries(site.node)) and id(items) not in renamed:
+            conversion.omitted += [join(site.path, name) for name in added_attributes(site.node)]
+            conversion.replace(site, inner)
+            removed = True
+        elif (items := entries(site.node)) and id(items) not in renamed and _tensor_keys(items):
             renamed.add(id(items))
-            if is_state_dict(items):
-                _rename(conversion, site, items, conversion.wrapped)
+            _rename(conversion, site, items)
     if removed:
-        # A freed module takes its wrapper's place in the inventory, or later passes would miss it.
-        calls = conversion.inventory.calls
-        paths = {id(site.node): site.path for site in reversed(calls)}
-        for at, site in enumerate(calls):
-            if (inner := unwrapped(site.node)) is not site.node and id(inner) in paths:
-                calls[at] = site._replace(node=inner, path=paths[id(inner)])
-        conversion.inventory.keep_only(
-            take_inventory(roots(conversion.checkpoint), conversion.budget)
-        )
+        _forget_wrappers(conversion)
 
 
-def _rename(conversion: Conversion, site: Site, items: Dict, wrapped: set[str]) -> None:
-    owners: dict[str, str] = {}
-    for at in range(0, len(items), 2):
-        if (name := text_of(items[at])) is None:
-            continue
-        new = stripped(_outside_wrappers(site.path, name, wrapped) if wrapped else name)
-        if owners.setdefault(new, name) != name:
-            raise OptionError(
-                "name-collision",
-                f"--strip-prefix would give {owners[new]} and {name} the same name. Leave one out "
-                "with --drop, or choose a part with --select.",
-            )
-        if new != name:
+def _forget_wrappers(conversion: Conversion) -> None:
+    """A freed module takes its wrapper's place in the inventory, or later passes would miss it."""
+    calls = conversion.inventory.calls
+    paths = {id(site.node): site.path for site in reversed(calls)}
+    for at, site in enumerate(calls):
+        if (inner := unwrapped(site.node)) is not site.node and id(inner) in paths:
+            calls[at] = site._replace(node=inner, path=paths[id(inner)])
+    conversion.inventory.keep_only(take_inventory(roots(conversion.checkpoint), conversion.budget))
+
+
+def _collision(first: str, second: str) -> OptionError:
+    return OptionError(
+        "name-collision",
+        f"--strip-prefix would give {first} and {second} the same name. Leave one out with "
+        "--drop, or choose a part with --select.",
+    )
+
+
+def _rename(conversion: Conversion, site: Site, items: Dict) -> None:
+    strip = _stripper(items, site.path, conversion.wrapped)
+    owners: dict[str, tuple[str, object]] = {}
+    kept = Dict()
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        name = text_of(key)
+        new = key if name is None else strip(name)
+        if name is not None and new != name:
             conversion.change("prefix", join(site.path, name), name, new)
-            items[at] = new
+        if name is not None and owners.setdefault(new, (name, value))[0] != name:
+            if owners[new][1] is value:
+                continue  # Lightning's wrapper holds one model under two names
+            raise _collision(owners[new][0], name)
+        kept += key if new == name else new, value
+    items[:] = kept
+    _note_kept_prefix(conversion, site.path, items)
     if (versions := module_versions(site.node)) is not None:
         # A wrapper comes before the module inside it, whose version is the one to keep.
-        kept = {stripped(f"{k}.")[:-1]: v for k, v in values_of(versions).items()}
-        versions[:] = [node for pair in kept.items() for node in pair]
+        stripped = {strip(f"{k}.")[:-1]: v for k, v in values_of(versions).items()}
+        versions[:] = [node for pair in stripped.items() for node in pair]
+
+
+def _note_kept_prefix(conversion: Conversion, path: str, items: Dict) -> None:
+    names = _tensor_keys(items)
+    inside = [name for name in names if name.startswith(_MODULE)]
+    if inside and {name.removeprefix(_MODULE) for name in inside} == set(names) - set(inside):
+        raise _collision(inside[0], inside[0].removeprefix(_MODULE))  # two copies of one model
+    if inside:
+        message = 'Only some keys begin with "module.", so that was taken for a part of the model.'
+        conversion.find("prefix-kept", path, message, path=shlex.quote(join(path, "module")))
 
 
 def note_prefixes(conversion: Conversion) -> None:
@@ -135,6 +142,11 @@ def note_prefixes(conversion: Conversion) -> None:
     for site in wrapped:
         message = f"The model is inside a {class_of(site.node).rpartition('.')[2]} wrapper."
         conversion.find("wrapper-prefix", site.path, message)
-    for path, prefix in conversion.inventory.prefixed.items():
-        message = f'The keys here have "{prefix}" in them, from DataParallel or torch.compile.'
-        conversion.find("wrapper-prefix", path, message)
+    for site in conversion.inventory.prefixed.values():
+        items = Dict(site.holder)
+        strip = _stripper(items, "", set())
+        if (key := next((k for k in _tensor_keys(items) if strip(k) != k), None)) is not None:
+            wrapper = next((part for part in key.split(".") if part in PRIVATE_NAMES), "module")
+            path = site.path.removesuffix(text_of(site.holder[site.at - 1]) or "").rstrip(".")
+            message = f'The keys here have "{wrapper}." in them, from a wrapper used in training.'
+            conversion.find("wrapper-prefix", path, message)

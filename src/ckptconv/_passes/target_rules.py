@@ -2,20 +2,55 @@
 
 from __future__ import annotations
 
+import re
+
 from .._checkpoint.inline import array_dtype
+from .._checkpoint.structure import class_of
+from .._checkpoint.tensors import Subclassed
 from .conversion import Conversion
+
+_JAGGED = "torch.nested._internal.nested_tensor.NestedTensor"
+# float16 dynamic quantization has no tensor of a quantized dtype to give it away.
+_PACKED_CLASS = re.compile(
+    r"__torch__\.torch\.classes\.(quantized|rnn|sparse|xnnpack)\."
+    r"|torch\.(ao\.)?nn\.(intrinsic\.)?quantized\.(dynamic\.|modules\.linear\.)"
+)
+_PACKED_KEYS = ("._packed_params._packed_params", "._all_weight_values.")
 
 
 def apply_target_rules(conversion: Conversion) -> None:
-    rules = conversion.target.rules
+    rules, most = conversion.target.rules, conversion.target.dimensions
     for tensor, paths in conversion.inventory.tensors.items():
         for key in (tensor.layout, tensor.target.name):
             if key in rules and (key is tensor.layout or tensor.layout == "strided"):
-                rule = rules[key]
-                conversion.find(rule.code, paths[0], rule.message, advice=rule.advice)
+                _apply(conversion, key, paths[0])
+        if most is not None and len(tensor.shape) > most:
+            message = f"A tensor on MPS may have at most {most} dimensions."
+            conversion.find("too-many-dimensions", paths[0], message)
+    for site in conversion.inventory.names:
+        if site.node.full == _JAGGED and type(site.parent) is Subclassed:
+            _apply(conversion, "nested", site.path)
+    is_said = any(f.code in ("quantized", "unwritable-tensor") for f in conversion.findings)
+    if "packed" in rules and not is_said:
+        for path in _packed_weights(conversion):
+            _apply(conversion, "packed", path)
+
+
+def _apply(conversion: Conversion, key: str, path: str) -> None:
+    if (rule := conversion.target.rules.get(key)) is not None:
+        conversion.find(rule.code, path, rule.message, advice=rule.advice)
+
+
+def _packed_weights(conversion: Conversion) -> list[str]:
+    inventory = conversion.inventory
+    objects = [site.path for site in inventory.calls if _PACKED_CLASS.match(class_of(site.node))]
+    firsts = (f".{paths[0]}" for paths in inventory.tensors.values() if "_" in paths[0])
+    return objects or [p[1:] for p in firsts if _PACKED_KEYS[0] in p or _PACKED_KEYS[1] in p]
+
+
+def note_numpy_arrays(conversion: Conversion) -> None:
     for site in conversion.inventory.calls:
-        dtype = array_dtype(site.node)
-        if dtype in conversion.target.casts:
+        if array_dtype(site.node) in conversion.target.casts:
             conversion.find(
                 "numpy-float64",
                 site.path,

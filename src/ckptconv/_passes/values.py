@@ -42,15 +42,13 @@ def rewrite_values(conversion: Conversion) -> None:
                 value=new,
             )
             return
-        node = site.holder[site.at] = made.setdefault(id(site.node), node)
-        if site.parent is None and site.path == conversion.path:
-            conversion.checkpoint.pickles["data"].root = node
+        conversion.replace(site, made.setdefault(id(site.node), node))
         conversion.change(kind, site.path, old, new)
 
     for site in conversion.inventory.names:
         if site.role is Role.INNER and type(site.parent) is Call and site.node is site.parent.func:
             continue  # what is called is rewritten with its call, below
-        if (found := _portable_name(site.node, conversion)) is not None:
+        if (found := portable_name(site.node, conversion)) is not None:
             replace(site, found[0], _spelling(site.node), found[1].full, found[1])
     for site in conversion.inventory.calls:
         call = site.node
@@ -58,7 +56,7 @@ def rewrite_values(conversion: Conversion) -> None:
         if device is not None and device != "meta" and device != conversion.device:
             new = Call(call.func, Tuple([conversion.device]))
             replace(site, "device", device, conversion.device, new)
-        elif isinstance(call.func, Global) and (found := _portable_name(call.func, conversion)):
+        elif isinstance(call.func, Global) and (found := portable_name(call.func, conversion)):
             conversion.change(found[0], site.path, _spelling(call.func), found[1].full)
             if call.func.name == "WindowsPath":
                 call.args = Tuple((text_of(part) or "").replace("\\", "/") for part in call.args)
@@ -87,7 +85,7 @@ def _spelling(name: Global) -> str:
     return f"dill's {name.name}" if type(name) is DillType else name.full
 
 
-def _portable_name(name: Global, conversion: Conversion) -> tuple[str, Global] | None:
+def portable_name(name: Global, conversion: Conversion) -> tuple[str, Global] | None:
     """The kind of change, and the name to use instead."""
     if type(name) is DillType:
         return "class", Global(name.module, name.name)

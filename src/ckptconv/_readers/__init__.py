@@ -12,7 +12,7 @@ from .._streaming.blobs import Blob
 from .._streaming.files import Files, reading
 from .._tables import formats, limits
 from .._trees.source import Input, Source, is_index_name
-from . import foreign, gzip, legacy, safetensors, sharded, tar, unzipped, zip
+from . import foreign, gzip, legacy, padded_zip, safetensors, sharded, tar, unzipped, zip
 from .reader import Reader
 
 READERS: tuple[Reader, ...] = (
@@ -24,6 +24,7 @@ READERS: tuple[Reader, ...] = (
     safetensors.READER,
     gzip.READER,
     tar.READER,
+    padded_zip.READER,
     foreign.READER,
     legacy.READER,  # takes every other file, as an old pickle has no signature
 )

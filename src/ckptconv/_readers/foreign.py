@@ -8,7 +8,6 @@ from typing import NoReturn
 
 from .._errors import ReadError
 from .._streaming.blobs import Blob
-from .._tables.limits import MIB
 from .._trees.source import Input
 from .reader import Reader
 
@@ -51,6 +50,10 @@ _KINDS = {
         "TorchScript in the model.json format of torch 1.2 and before",
         "Current torch cannot load it. Load and save it again with torch 1.3 or 1.4.",
     ),
+    "lua": (
+        "a file of Lua Torch (Torch7), which came before PyTorch",
+        "Read it with the torchfile package, and save its arrays with torch.save.",
+    ),
     "compressed": ("an archive that is neither zip, tar nor gzip", _UNPACK),
     "text": (
         "text",
@@ -69,6 +72,10 @@ _MAGIC = {
         (b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"Rar!", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18"),
         "compressed",
     ),
+}
+_PATTERNS = {
+    rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": "onnx",
+    rb"[\x03\x04]\0\0\0\x01\0\0\0|[34]\n1\n\d+\n": "lua",  # its first table or object
 }
 _MEMBERS = {
     "archive_format": "pt2",
@@ -104,8 +111,9 @@ def refusal_by_head(head: bytes) -> ReadError | None:
         )
     if re.match(rb"<(!doctype|\?xml|!--|[a-z][a-z1-6]*[\s>])", text):
         return refusal("html")
-    if re.match(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", head):
-        return refusal("onnx")
+    for pattern, kind in _PATTERNS.items():
+        if re.match(pattern, head):
+            return refusal(kind)
     return next((refusal(kind) for magic, kind in _MAGIC.items() if head.startswith(magic)), None)
 
 
@@ -135,10 +143,10 @@ def refuse_pickle(names: Collection[str]) -> None:
 
 def is_joblib(blob: Blob) -> bool:
     """For a pickle that does not parse: joblib breaks it up with raw arrays, anywhere in it."""
-    name, head = b"joblib.numpy_pickle", blob.read(0, 16)
+    head = blob.read(0, 16)
     if not head.startswith(b"\x80") or b"\x8a\x0a\x6c\xfc" in head:  # torch's own magic number
         return False
-    return any(name in blob.read(at, MIB + len(name)) for at in range(0, blob.size, MIB))
+    return blob.contains(b"joblib.numpy_pickle")
 
 
 def _is_distributed(found: Input) -> bool:

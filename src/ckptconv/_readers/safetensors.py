@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import operator
 from pathlib import Path
 from typing import Any
 
-from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.checkpoint import Checkpoint, Remark
 from .._checkpoint.dialect import Context
 from .._checkpoint.tensors import Storage, Tensor
 from .._errors import damaged, truncated, unsupported
@@ -68,7 +69,8 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _read_header(blob: Blob) -> tuple[dict[str, Any], int]:
+def _read_header(blob: Blob) -> tuple[dict[str, Any], int, int]:
+    """With where the tensors' data starts and ends."""
     start = 8 + int.from_bytes(blob.read(0, 8), "little")
     if start > blob.size:
         raise truncated("inside its safetensors header")
@@ -80,17 +82,18 @@ def _read_header(blob: Blob) -> tuple[dict[str, Any], int]:
     try:
         header = json.loads(raw[8:], object_pairs_hook=_no_repeats)
         ends = (entry["data_offsets"][1] for name, entry in header.items() if name != METADATA)
-        if start + max(ends, default=0) > blob.size:
+        end = start + operator.index(max(ends, default=0))
+        if end > blob.size:
             raise truncated("inside its tensor data")
     except (ValueError, LookupError, TypeError, RecursionError):
         raise damaged("its safetensors header is not valid") from None
-    _check_header(blob, raw)
-    return header, start
+    _check_header(blob.slice(0, max(end, start)), raw)
+    return header, start, end
 
 
 def _read(found: Input, context: Context) -> Checkpoint:
     blob = found.blob
-    header, start = _read_header(blob)
+    header, start, end = _read_header(blob)
     metadata = header.pop(METADATA, None) or {}
     context.budget.spend(steps=len(header))
     root = Dict()
@@ -107,7 +110,15 @@ def _read(found: Input, context: Context) -> Checkpoint:
         first, last = entry["data_offsets"]
         storage = Storage(dtype, last - first, "cpu", blob.slice(start + first, last - first))
         root += name, Tensor(storage, 0, shape, row_major(shape))
-    return Checkpoint(SAFETENSORS, {"data": Pickle(root)}, metadata=metadata)
+    checkpoint = Checkpoint(SAFETENSORS, {"data": Pickle(root)}, metadata=metadata)
+    if end < blob.size:
+        checkpoint.wrapping.append("safetensors with trailing bytes")
+        message = "Bytes follow the last tensor, so safetensors rejects the file. The header "
+        message += (
+            f"accounts for none of these {blob.size - end:,}, and the output leaves them out."
+        )
+        checkpoint.remarks.append(Remark("trailing-bytes", "", message))
+    return checkpoint
 
 
 READER = Reader(_matches, _read, sniff=lambda *_: SAFETENSORS)

@@ -97,6 +97,7 @@ def _read(found: Input, context: Context) -> Model:
     listed = folder.get(index_name) or next(e for e in folder.top() if e.name == index_name)
     index = read_json(listed.open(context.files), index_name)
     names = _shard_names(index, index_name)
+    _check_index_fits(folder, index_name, names)
     part = _scan(folder, Shards(index_name, index, SAFETENSORS, {}), names, context)
     held = fields(part.checkpoint.root)
     for key, name in index["weight_map"].items():
@@ -107,6 +108,21 @@ def _read(found: Input, context: Context) -> Model:
         if entry.name != index_name and entry.name not in names and not entry.is_finder_file:
             _add_other_file(model, entry, found.real, context.files)
     return model
+
+
+def _check_index_fits(folder: Tree, index_name: str, names: list[str]) -> None:
+    """When a model is uploaded again in other shards, its old index is often left behind."""
+    if any(map(folder.get, names)):
+        return
+    suffix = Path(names[0]).suffix
+    held = [e.name for e in folder.top() if e.name.endswith(suffix) and is_other_copy(e.name)]
+    if held:
+        raise ReadError(
+            "damaged",
+            f"{index_name} belongs to another copy of this model: {names[0]} is missing, and the "
+            f"folder holds {held[0]} instead. If the original is like this, tell its publisher. "
+            "To convert the files that are here, move the index out of the folder.",
+        )
 
 
 def _scan(folder: Tree, shards: Shards, names: list[str], context: Context) -> Part:
@@ -120,7 +136,9 @@ def _scan(folder: Tree, shards: Shards, names: list[str], context: Context) -> P
             shards.format = ZIP
         checkpoint.metadata |= shard.metadata
         merged.names |= shard.names
-        merged.basic &= shard.pickles["data"].basic and not shard.format.needs_trust
+        merged.basic &= shard.pickles["data"].basic and shard.format.weights_only.include_installed
+        checkpoint.wrapping += [f"{wrapping} ({name})" for wrapping in shard.wrapping]
+        checkpoint.remarks += [remark._replace(path=name) for remark in shard.remarks]
         items = entries(shard.root)
         held = values_of(items)
         if items is None or len(held) * 2 != len(items):

@@ -6,6 +6,7 @@ import io
 import pickle
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import IO, Any, ClassVar
 
 import torch
@@ -104,8 +105,21 @@ def _typed(read: Callable[[], Any], dtype: torch.dtype) -> Any:
     return torch.storage.TypedStorage(wrap_storage=read(), dtype=dtype)  # type: ignore[no-untyped-call]
 
 
+class _OnlyStorages(pickle.Unpickler):
+    """torch supplies its storage classes before it asks this."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"a storage names {module}.{name}")
+
+
 def _nested_storage(stream: bytes) -> Any:
-    return torch.load(io.BytesIO(stream), weights_only=True)
+    """From 2.16, weights_only=True refuses these streams."""
+    restricted = SimpleNamespace(
+        __name__="restricted",
+        Unpickler=_OnlyStorages,
+        load=lambda file, **options: _OnlyStorages(file, **options).load(),
+    )
+    return torch.load(io.BytesIO(stream), pickle_module=restricted, weights_only=False)
 
 
 def _rebuild(name: str, args: Any) -> torch.Tensor:

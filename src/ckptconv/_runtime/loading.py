@@ -12,9 +12,17 @@ from .._errors import CheckpointError, ReadError, bad_option
 from .._writers.writer import OutputFile
 
 
+def _mps_works() -> bool:
+    """A virtual Mac says that MPS is available, and then cannot allocate anything."""
+    try:
+        return torch.backends.mps.is_available() and torch.empty(1, device="mps") is not None
+    except RuntimeError:
+        return False
+
+
 def choose_device(wanted: object) -> torch.device:
     if wanted == "auto":
-        usable = {"mps": torch.backends.mps.is_available(), "cuda": torch.cuda.is_available()}
+        usable = {"mps": _mps_works(), "cuda": torch.cuda.is_available()}
         wanted = next((name for name, ok in usable.items() if ok), "cpu")
     try:
         device = torch.device(str(wanted))
@@ -55,11 +63,23 @@ def _needs_code(why: str) -> ReadError:
     )
 
 
+def _script_loader() -> Any:
+    """From 2.16, torch keeps only the private function that torch.jit.load stood for."""
+    loader = getattr(getattr(torch.jit, "_serialization", None), "load", None)
+    if loader is None:
+        raise ReadError(
+            "unsupported",
+            f"torch {torch.__version__} cannot load TorchScript. Install an older one, or pass "
+            "state_dict=True for the weights alone.",
+        )
+    return loader
+
+
 def torch_load(file: Any, output: OutputFile, device: torch.device, weights_only: bool) -> Any:
     """Each storage is already tagged with its device, so there is no map_location."""
+    if output.format and output.format.has_code:
+        return _script_loader()(file, map_location=device)
     try:
-        if output.format and output.format.has_code:
-            return torch.jit.load(file, map_location=device)  # type: ignore[no-untyped-call]
         return torch.load(file, weights_only=weights_only)
     except (ImportError, AttributeError) as error:
         raise ReadError(

@@ -35,14 +35,18 @@ def _failure(what: str) -> WriteError:
     )
 
 
-def verify(path: Path, planned: OutputFile, options: Options, ready: bool) -> None:
+def verify(path: Path, planned: OutputFile, options: Options, ready: bool) -> list[str]:
+    """Returns the tensors that this Mac's GPU had no room to try."""
     on_mps = ready and options.target == "mps" and torch.backends.mps.is_available()
+    untried = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch deprecates the storages that it loads through
         try:
             for source, built in _pairs(path, planned):
                 if source.dtype not in PACKED:
-                    _compare(source, built(), options.clamps, on_mps)
+                    distinct = _compare(source, built(), options.clamps)
+                    if on_mps and not _fits_mps(source, distinct):
+                        untried.append(source.path)
         except CheckpointError:
             raise
         except Exception as error:  # torch raises many types, and each is the verdict
@@ -52,12 +56,13 @@ def verify(path: Path, planned: OutputFile, options: Options, ready: bool) -> No
                 "output was not kept. Update torch and try again. If no torch loads the source "
                 "either, the fault is in the source; otherwise please report it.",
             ) from error
+    return untried
 
 
 def _pairs(file: _File, planned: OutputFile) -> _Pairs:
     yield from _READ_BACK[planned.format](file, planned)
-    for data, inner in planned.embedded:
-        yield from _pairs(io.BytesIO(data), inner)
+    for blob, inner in planned.embedded:
+        yield from _pairs(io.BytesIO(blob.read(0, blob.size)), inner)
 
 
 def _stream(file: _File) -> IO[bytes]:
@@ -131,7 +136,8 @@ def _cast(values: torch.Tensor, source: Tensor, clamp: bool) -> torch.Tensor:
     return result
 
 
-def _compare(source: Tensor, actual: torch.Tensor, clamp: bool, on_mps: bool) -> None:
+def _compare(source: Tensor, actual: torch.Tensor, clamp: bool) -> torch.Tensor:
+    """Returns `actual` without the repeats that expand() makes."""
     what = f"the tensor {source.path}"
     if tuple(actual.shape) != source.shape or actual.dtype != _torch_dtype(source.target):
         raise _failure(f"{what} is {actual.dtype} {list(actual.shape)}")
@@ -147,12 +153,29 @@ def _compare(source: Tensor, actual: torch.Tensor, clamp: bool, on_mps: bool) ->
             same |= found.float().isnan() & expected.float().isnan()
         if not bool(same.all()):
             raise _failure(f"{what} differs from torch's own cast of the source")
-    if on_mps:
-        try:
-            actual.to("mps")
-        except (TypeError, RuntimeError) as error:
-            raise WriteError(
-                "verify-failed",
-                f"This Mac refuses {what} on MPS ({error}). The output was not kept. Update torch "
-                "and macOS, or convert with --dtype float32.",
-            ) from error
+    return actual[tuple(map(slice, distinct))]
+
+
+def _refusal(tensor: torch.Tensor) -> str | None:
+    try:
+        tensor.to("mps")
+    except (TypeError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+def _fits_mps(source: Tensor, tensor: torch.Tensor) -> bool:
+    """A GPU that is full, or that takes nothing as in a virtual Mac, says nothing of the file."""
+    refusal = _refusal(tensor)
+    if (
+        refusal is None
+        or "out of memory" in refusal
+        or "buffer size" in refusal
+        or _refusal(torch.ones(1))
+    ):
+        return refusal is None
+    raise WriteError(
+        "verify-failed",
+        f"This Mac refuses the tensor {source.path} on MPS ({refusal}). The output was not kept. "
+        "Convert with --dtype float32, or update macOS and then torch.",
+    )

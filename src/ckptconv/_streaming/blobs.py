@@ -67,6 +67,10 @@ class Blob:
         for start in range(0, self.size, size):
             yield self.read(start, size)
 
+    def contains(self, text: bytes) -> bool:
+        starts = range(0, self.size, limits.MIB)
+        return any(text in self.read(start, limits.MIB + len(text)) for start in starts)
+
     def read_all(self, limit: int, what: str) -> bytes:
         if self.size > limit:
             raise limits.exceeded(f"{what} is larger than {limit:,} bytes")

@@ -8,13 +8,14 @@ from __future__ import annotations
 import os
 import stat
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
 from typing import IO
 
 from .._errors import ReadError, WriteError, reason
+from .._tables.limits import MIB
 from .blobs import Blob
 
 _OPEN_PER_THREAD = 4  # an unzipped checkpoint has thousands of files; macOS allows 256 open
@@ -68,6 +69,18 @@ class DiskFile:
         )
 
 
+@contextmanager
+def _scratch_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WriteError(
+            "unwritable",
+            f"Cannot unpack the file into the temporary folder: {reason(error)}. "
+            "Free some space, or set TMPDIR to a folder that has room.",
+        ) from None
+
+
 class _Spool:
     """One unnamed temporary file that holds everything unpacked."""
 
@@ -79,22 +92,24 @@ class _Spool:
     def append(self, chunks: Iterable[bytes]) -> Blob:
         import tempfile
 
-        with self._lock:
+        with self._lock, _scratch_errors():
             start = self._size
-            try:
-                if self._file is None:
-                    self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                for chunk in chunks:
-                    self._file.seek(self._size)
-                    self._size += self._file.write(chunk)
-                self._file.flush()
-            except OSError as error:
-                raise WriteError(
-                    "unwritable",
-                    f"Cannot unpack the file into the temporary folder: {reason(error)}. "
-                    "Free some space, or set TMPDIR to a folder that has room.",
-                ) from None
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            for chunk in chunks:
+                self._file.seek(self._size)
+                self._size += self._file.write(chunk)
+            self._file.flush()
             return Blob(self, start, self._size - start)
+
+    def written(self, write: Callable[[IO[bytes]], None]) -> Blob:
+        """What `write` puts into an empty file, in any order."""
+        import tempfile
+
+        with _scratch_errors(), tempfile.TemporaryFile() as file:
+            write(file)
+            file.seek(0)
+            return self.append(iter(lambda: file.read(MIB), b""))
 
     def read(self, offset: int, size: int) -> bytes:
         with self._lock:

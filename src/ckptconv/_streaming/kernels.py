@@ -12,11 +12,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._tables.dtypes import BFLOAT16, FLOAT16, FLOAT32, RANGES, DType
+from .._tables.dtypes import BCOMPLEX32, BFLOAT16, FLOAT16, FLOAT32, RANGES, DType
 from .sections import EXACT, Stats
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 
+_NOTICEABLE = 2.0**-6  # no id or time is harmed by a smaller error
 _FLOAT8 = {  # mantissa bits, exponent bias, the codes for NaN
     "float8_e4m3fn": (3, 7, (0x7F, 0xFF)),
     "float8_e5m2": (2, 15, (0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF)),
@@ -50,7 +51,7 @@ def decode(raw: Any, dtype: DType) -> Array:
     """Floating data, exactly, as float64 or float32. A complex element gives two numbers."""
     if dtype.name in _FLOAT8:
         return _float8_table(dtype.name).take(np.frombuffer(raw, "u1"))
-    if dtype is BFLOAT16:
+    if dtype in (BFLOAT16, BCOMPLEX32):
         bits: Array = np.left_shift(np.frombuffer(raw, "<u2"), 16, dtype="<u4")
         return bits.view("<f4")
     values = np.frombuffer(raw, f"<f{dtype.unit}")
@@ -70,6 +71,26 @@ def _counts(mask: Array, starts: Sequence[int]) -> list[int]:
         return [int(np.count_nonzero(mask))]
     counts: list[int] = np.add.reduceat(mask, starts, dtype=np.int64).tolist()
     return counts
+
+
+def _nans(values: Array, starts: Sequence[int]) -> list[int]:
+    return _counts(np.isnan(values), starts) if np.isnan(values.max()) else [0] * len(starts)
+
+
+def _ruined(values: Array, changed: Array, starts: Sequence[int]) -> list[int]:
+    """How many changed values in each segment look like ids, counts or times, and not weights."""
+    size = np.abs(values)
+    whole = size == np.floor(size)
+    suspect = whole & (size > 2.0**24) & (size <= 2.0**53)
+    exact_kind = np.logical_and.reduceat(whole | np.isnan(values), starts)
+    if values.itemsize == 8:  # times lie close together, far from zero. Zero may mean "missing".
+        lowest = np.fmin.reduceat(np.where(values == 0, np.nan, values), starts)
+        highest = np.fmax.reduceat(values, starts)
+        exact_kind |= (lowest >= 2.0**20) & (highest <= 2 * lowest)
+    lengths = np.diff([*starts, len(values)])
+    # A mask's -10000 is whole too, and any large negative number serves for it.
+    suspect |= np.repeat(exact_kind, lengths) & (values > 0) & (values < 2.0**64)
+    return _counts(suspect & changed, starts)
 
 
 class Caster:
@@ -93,7 +114,8 @@ class Caster:
             values = decode(raw, source)
             out, rounded, exact = self._round(values, target)
             if source.unit < target.unit:
-                return out.view("u1").data, [EXACT] * len(starts)
+                nans = _nans(values, starts)
+                return out.view("u1").data, [Stats(nans=n) if n else EXACT for n in nans]
 
             error = self._array("error", len(exact), exact.dtype.str)
             if rounded.dtype == exact.dtype:
@@ -102,22 +124,22 @@ class Caster:
                 np.copyto(error, rounded)  # faster than subtracting mixed types
                 error -= exact
             absolute = _peaks(error, starts, np.maximum, np.minimum)
-            overflow = underflow = integers = [0] * len(starts)
+            overflow = underflow = integers = nans = [0] * len(starts)
             worst = absolute.max()
             if not np.isfinite(worst):
+                nans = _nans(values, starts)
                 overflow = _counts(self._settle(values, rounded, out, error, target), starts)
                 absolute = _peaks(error, starts, np.maximum, np.minimum)
                 worst = absolute.max()
-            if worst >= 1:
-                size = np.abs(exact)
-                whole = (size > 2.0**24) & (size <= 2.0**53) & (size == np.floor(size))
-                integers = _counts(whole & (error != 0), starts)
+            if worst >= _NOTICEABLE:
+                integers = _ruined(values, error != 0, starts)
 
             error /= exact  # zeros give NaN, which fmax passes over
             relative = np.fmax(_peaks(error, starts, np.fmax, np.fmin), 0)
             if relative.max() >= 1:
                 underflow = _counts((rounded == 0) & (error == -1), starts)
-        stats = map(Stats, absolute.tolist(), relative.tolist(), overflow, underflow, integers)
+        counts = overflow, underflow, integers, nans
+        stats = map(Stats, absolute.tolist(), relative.tolist(), *counts)
         return out.view("u1").data, list(stats)
 
     def _round(self, values: Array, target: DType) -> tuple[Array, Array, Array]:

@@ -17,15 +17,16 @@ class Stats(NamedTuple):
     max_rel_error: float = 0.0
     overflow: int = 0  # finite values that do not fit
     underflow: int = 0  # non-zero values that became zero
-    integers: int = 0  # whole numbers above 2**24 that changed
+    integers: int = 0  # ids, counts and times that changed
+    nans: int = 0  # in the source
 
 
 EXACT = Stats()
 
 
 def merge(stats: Iterable[Stats]) -> Stats:
-    absolute, relative, overflow, underflow, integers = zip(EXACT, *stats, strict=True)
-    return Stats(max(absolute), max(relative), sum(overflow), sum(underflow), sum(integers))
+    absolute, relative, *counts = zip(EXACT, *stats, strict=True)
+    return Stats(max(absolute), max(relative), *map(sum, counts))
 
 
 class View(NamedTuple):

@@ -31,6 +31,7 @@ FLOAT16 = DType("float16", 2, "float", "Half", "F16", "<f2", 5)
 BFLOAT16 = DType("bfloat16", 2, "float", "BFloat16", "BF16", None, 15)
 COMPLEX128 = DType("complex128", 16, "complex", "ComplexDouble", None, "<c16", 10)
 COMPLEX64 = DType("complex64", 8, "complex", "ComplexFloat", "C64", "<c8", 9)
+BCOMPLEX32 = DType("bcomplex32", 4, "complex")  # two bfloat16
 UINT8 = DType("uint8", 1, "int", "Byte", "U8", "|u1")
 FLOAT4 = DType("float4_e2m1fn_x2", 1, "opaque", None, "F4")
 
@@ -44,6 +45,7 @@ ALL = (
     UINT8,
     FLOAT4,
     DType("complex32", 4, "complex"),
+    BCOMPLEX32,
     DType("int64", 8, "int", "Long", "I64", "<i8"),
     DType("int32", 4, "int", "Int", "I32", "<i4"),
     DType("int16", 2, "int", "Short", "I16", "<i2"),
@@ -57,6 +59,7 @@ ALL = (
     DType("float8_e4m3fnuz", 1, "float", None, "F8_E4M3FNUZ"),
     DType("float8_e5m2fnuz", 1, "float", None, "F8_E5M2FNUZ"),
     DType("float8_e8m0fnu", 1, "opaque", None, "F8_E8M0"),  # exponents only: a scale, not a weight
+    DType("float8_e5m3fnu", 1, "opaque"),  # an unsigned scale, which reaches past float16
     DType("qint8", 1, "quantized", "QInt8"),
     DType("quint8", 1, "quantized", "QUInt8"),
     DType("qint32", 4, "quantized", "QInt32"),
@@ -72,6 +75,7 @@ BY_GLOBAL = {f"torch.{d.name}": d for d in ALL}
 BY_STORAGE = {f"{d.storage}Storage": d for d in ALL if d.storage}
 BY_TENSOR_TYPE = {f"{d.storage}Tensor": d for d in ALL if d.storage}
 BY_SAFETENSORS = {d.safetensors: d for d in ALL if d.safetensors}
+SHORT_NAMES = {"fp16": FLOAT16, "half": FLOAT16, "bf16": BFLOAT16, "fp32": FLOAT32}
 BY_NUMPY = {d.numpy[1:]: d for d in ALL if d.numpy}
 
 RANGES = {  # the smallest and the largest magnitude of each dtype that a cast can give

@@ -17,6 +17,7 @@ class Usual(NamedTuple):
 
 
 _ON_CPU = "Or run it on the CPU: convert with --target cpu."
+BEFORE_UPDATING = "From torch 2.15, MPS needs macOS 15: on macOS 14, keep to torch 2.14."
 
 FINDINGS = {
     "quantized": Usual(BLOCKER, f"Get the model's unquantized weights. {_ON_CPU}"),
@@ -47,6 +48,20 @@ FINDINGS = {
         "If the number never meets a tensor, it is harmless{then}.",
         varies=True,
     ),
+    "nested-tensor": Usual(
+        BLOCKER, f"Load it on the CPU and pad it with .to_padded_tensor(0). {_ON_CPU}"
+    ),
+    "too-many-dimensions": Usual(
+        BLOCKER, f"Load it on the CPU and reshape it, or leave it out with --drop. {_ON_CPU}"
+    ),
+    "no-data": Usual(BLOCKER, "Ask for the whole model. {how}"),
+    "one-rank": Usual(BLOCKER, "Get the whole model, or join the parts first. {how}"),
+    "old-layer": Usual(
+        BLOCKER,
+        "Take its weights with --state-dict, and load them into a model that you build from its "
+        "code. If the layer is never used, --best-effort writes the file as it is.",
+        varies=True,
+    ),
     "script-precision": Usual(
         WARNING,
         "Compare its outputs with the source's. To leave the code alone, convert without --dtype "
@@ -69,7 +84,7 @@ FINDINGS = {
     ),
     "large-integers": Usual(
         WARNING,
-        "If they are ids, counts or times, save that tensor as int64 instead.",
+        "{keep}If they are ids or counts, save them as int64. If times, subtract the first one.",
         varies=True,
         warns_on_load=True,
     ),
@@ -79,8 +94,23 @@ FINDINGS = {
         "If load_state_dict objects, convert to a whole .pt and call the model's state_dict().",
         warns_on_load=True,
     ),
-    "nested-tensor": Usual(
-        WARNING, "If moving it fails, pad it on the CPU with .to_padded_tensor(0)."
+    "not-a-number": Usual(
+        WARNING,
+        "The cast is not the cause. If the model gives NaN or black images, get another copy of "
+        "it, or an earlier checkpoint.",
+        varies=True,
+        warns_on_load=True,
+    ),
+    "unread-bytes": Usual(
+        WARNING, "If loading fails there, save that value again as an ordinary part of the file."
+    ),
+    "trailing-bytes": Usual(
+        WARNING, "They are usually a downloader's or a signer's. Keep the source if they matter."
+    ),
+    "misleading-name": Usual(
+        WARNING,
+        "Give -o a name that ends in .pt or .safetensors. For another format, export the "
+        "model with that format's own tools.",
     ),
     "link-left-out": Usual(
         WARNING,
@@ -89,7 +119,7 @@ FINDINGS = {
     "mobile-bytecode": Usual(
         WARNING, "Load the output with torch.jit.load; _save_for_lite_interpreter makes it again."
     ),
-    "minimum-version": Usual(NOTE, "With older ones, keep it on the CPU."),
+    "minimum-version": Usual(NOTE, f"With older ones, keep it on the CPU. {BEFORE_UPDATING}"),
     "unregistered-tensor": Usual(
         NOTE, '{first} Or load with map_location="mps", which moves every tensor.'
     ),
@@ -112,6 +142,9 @@ FINDINGS = {
         NOTE, "Load without map_location, or with ckptconv.load, which leaves it on the CPU."
     ),
     "wrapper-prefix": Usual(NOTE, "If your model is not wrapped too, convert with --strip-prefix."),
+    "prefix-kept": Usual(NOTE, "For that part alone, without its prefix, use --select {path}."),
+    "numpy-scalar": Usual(NOTE, "Convert the file, which makes it a Python number."),
+    "mps-not-tried": Usual(NOTE, "In a virtual machine, MPS seldom works: use the CPU there."),
     "script-device": Usual(
         NOTE,
         'If that mixes devices, use ckptconv.load(path, "mps", weights_only=False), which writes '
@@ -129,4 +162,6 @@ CHANGES = {  # each kind, and what the text counts them as
     "config": "setting",
     "prefix": "name",
     "buffer": "tensor",
+    "attribute": "attribute",
+    "number": "number",
 }

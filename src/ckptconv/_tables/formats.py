@@ -4,22 +4,25 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from .releases import ALWAYS, LEGACY_BY_DEFAULT, NEVER, Releases
+
 
 class Format(NamedTuple):
     name: str  # in reports
     written_as: str = "zip"  # the name of its output's format, unless another is asked for
     from_torch_save: bool = False
-    needs_trust: bool = False  # whether loading it can run code, whatever it holds
+    weights_only: Releases = ALWAYS  # those that can load it without running its code
     has_code: bool = False  # TorchScript, which needs every part of the checkpoint
     is_folder: bool = False
+    opened_with: str = ""  # if torch cannot open it
 
 
 ZIP = Format("zip", from_torch_save=True)
-LEGACY = Format("legacy", from_torch_save=True)
-TAR = Format("tar", from_torch_save=True, needs_trust=True)
-PICKLE = Format("pickle", written_as="pickle", needs_trust=True)
-TORCHSCRIPT = Format("torchscript", written_as="torchscript", needs_trust=True, has_code=True)
-SAFETENSORS = Format("safetensors", written_as="safetensors")
+LEGACY = Format("legacy", from_torch_save=True, weights_only=LEGACY_BY_DEFAULT)
+TAR = Format("tar", from_torch_save=True, weights_only=NEVER)
+PICKLE = Format("pickle", written_as="pickle", weights_only=NEVER, opened_with="pickle.load")
+TORCHSCRIPT = Format("torchscript", written_as="torchscript", weights_only=NEVER, has_code=True)
+SAFETENSORS = Format("safetensors", written_as="safetensors", opened_with="safetensors")
 SHARDED_PT = Format("sharded", is_folder=True)
 SHARDED_SAFETENSORS = Format("sharded", written_as="safetensors", is_folder=True)
 
@@ -27,3 +30,17 @@ SHARDED_SAFETENSORS = Format("sharded", written_as="safetensors", is_folder=True
 SUFFIXES: tuple[str, ...]
 SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pth.tar", ".pt.tar", ".jit")
 SUFFIXES += (".torchscript", ".ptl", ".pkl", ".pickle", ".p", ".model")
+
+
+FOREIGN_SUFFIXES = {
+    **dict.fromkeys((".gguf", ".ggml"), "GGUF or GGML"),
+    **dict.fromkeys((".onnx", ".ort"), "ONNX"),
+    **dict.fromkeys((".npz", ".npy"), "numpy"),
+    **dict.fromkeys((".h5", ".hdf5", ".keras"), "Keras or HDF5"),
+    **dict.fromkeys((".mlmodel", ".mlpackage", ".mlmodelc"), "Core ML"),
+    **dict.fromkeys((".pb", ".tflite"), "TensorFlow"),
+    **dict.fromkeys((".engine", ".trt", ".plan"), "TensorRT"),
+    **dict.fromkeys((".pt2", ".pte"), "an exported program"),
+    **dict.fromkeys((".gz", ".tgz", ".bz2", ".xz", ".7z"), "a compressed file"),
+    **{".mlx": "MLX", ".msgpack": "Flax", ".joblib": "joblib", ".mat": "MATLAB", ".json": "JSON"},
+}

@@ -15,10 +15,10 @@ JSON_DEPTH = 64
 ALIASES = 64
 DIMENSIONS = 32
 NESTED_CONTAINERS = 4
+NESTED_PICKLES = 32
 ZIP_MEMBERS = 210_000  # about where a state dict meets PICKLE_STEPS, but found far sooner
 DIRECTORY_BYTES = 32 * MIB
 SCRIPT_BYTES = 32 * MIB
-EMBEDDED_BYTES = 128 * MIB  # these are rewritten in memory
 STATE_DICT_NAMES = 500_000
 
 # Decompressed data and outputs may reach FREE_BYTES plus GROWTH times the bytes they came from.

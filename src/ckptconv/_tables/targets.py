@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from . import dtypes
 from .dtypes import DType
+from .findings import BEFORE_UPDATING
 
 
 class Rule(NamedTuple):
@@ -21,11 +22,13 @@ class Rule(NamedTuple):
 class Target(NamedTuple):
     name: str
     casts: dict[DType, DType]
-    rules: dict[str, Rule]  # by dtype name or by layout
+    rules: dict[str, Rule]  # by dtype name, by layout, or "packed"
     is_accelerator: bool = False  # whether the user will move the model off the CPU
+    dimensions: int | None = None  # the most that a tensor may have
 
 
 def _needs(what: str, versions: str, advice: str | None = None) -> Rule:
+    advice = advice and f"{advice} {BEFORE_UPDATING}"
     return Rule("minimum-version", f"{what} on MPS needs {versions}.", advice)
 
 
@@ -35,7 +38,7 @@ _COMPRESSED = Rule(
 )
 _OPAQUE = Rule(
     "unsupported-dtype",
-    "MPS cannot compute with this packed dtype, and only the model's code can unpack it.",
+    "MPS cannot compute with this dtype, and only the model's code knows how to apply it.",
 )
 _RECENT = "torch 2.3 and macOS 14, or later"
 _COMPLEX = _needs("A complex tensor", _RECENT)
@@ -64,9 +67,12 @@ MPS = Target(
             "torch 2.9 and macOS 14, or later",
             "With older ones, call .to_dense() on the CPU first.",
         ),
-        "nested": Rule("nested-tensor", "This is a nested tensor, which MPS may not support."),
+        "bcomplex32": Rule("unsupported-dtype", "MPS has no complex numbers of bfloat16."),
+        "nested": Rule("nested-tensor", "MPS has no operators for nested tensors."),
+        "packed": Rule("quantized", "These weights are packed for kernels that only the CPU has."),
     },
     is_accelerator=True,
+    dimensions=16,
 )
 CPU = Target("cpu", casts={}, rules={})
 TARGETS = {target.name: target for target in (MPS, CPU)}

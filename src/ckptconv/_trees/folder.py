@@ -46,9 +46,9 @@ class Folder(Tree):
 
 
 def names_in(folder: Path) -> list[str]:
-    """Everything but the real folders, and what Finder adds on opening one."""
+    """Everything but the real folders, and Finder's own files."""
     entries = (e for e in Folder(folder).walk() if e.link or e.kind is not Kind.FOLDER)
-    return [entry.name for entry in entries if entry.base_name != ".DS_Store"]
+    return [entry.name for entry in entries if not entry.is_finder_file]
 
 
 def stamps(path: Path) -> Stamps:

@@ -49,6 +49,11 @@ class Source(NamedTuple):
         return self.path.name
 
     @property
+    def name_in_folder(self) -> str:
+        """Its folder's name and its own."""
+        return "/".join(Path(self.location).parts[-2:])
+
+    @property
     def whole(self) -> Path:
         """Its file or folder. A shard index and an unzipped data.pkl stand for their folder."""
         path = self.path

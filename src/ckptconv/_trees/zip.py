@@ -13,6 +13,7 @@ from .._tables import limits
 from .tree import Entry, Kind, Tree
 
 MAGIC = b"PK\x03\x04"
+_UTF8 = 0x800
 _LOCAL = struct.Struct("<4s22xHH")
 
 
@@ -43,10 +44,15 @@ def read_zip(blob: Blob, files: Files) -> Tree:
         name, at = info.filename, info.header_offset
         if at < end:
             raise damaged(f"the member {name} overlaps another")
-        header = blob.read(at, _LOCAL.size)
+        spelled = info.orig_filename.encode(
+            "utf-8" if info.flag_bits & _UTF8 or name.isascii() else "cp437"
+        )
+        header = blob.read(at, _LOCAL.size + len(spelled))
         if len(header) < _LOCAL.size or header[:4] != MAGIC:
             raise damaged(f"the member {name} is not where the zip directory says")
-        _, name_size, extra_size = _LOCAL.unpack(header)
+        _, name_size, extra_size = _LOCAL.unpack_from(header)
+        if header[_LOCAL.size :] != spelled or name_size != len(spelled):  # no CRC covers a name
+            raise damaged(f"the member {name} has another name in its own header")
         start = at + _LOCAL.size + name_size + extra_size
         end = start + info.compress_size
         if end > directory_start:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from .._report import Snippet
 from .._tables.formats import PICKLE
+from .pickled import plan_pickle
 from .storages import plan_storages
-from .tensor_pickler import TensorPickler
-from .torch_zip import embed
-from .writer import Contents, OutputFile, Writer
+from .writer import Contents, Loading, OutputFile, Writer, call, quoted
 
 
 def _plan(contents: Contents) -> list[OutputFile]:
     plan_storages(contents.tensors, contents.reshaped)
-    file, clamp = OutputFile(format=PICKLE, weights_only=False), contents.options.clamps
-    pickler = TensorPickler(file, "data", lambda inner: embed(inner, file, clamp), nested=True)
-    file.sections = pickler.write(contents.checkpoint.pickles["data"])
-    return [file]
+    return [plan_pickle(contents.checkpoint, contents)]
 
 
-WRITER = Writer(PICKLE, _plan, lambda loading: f'pickle.load(open({loading.path}, "rb"))')
+def _snippet(loading: Loading) -> Snippet:
+    file = f'open({quoted(loading.path)}, "rb")'
+    encoding = "latin1" if loading.from_python_2 else None
+    return Snippet(("import pickle", call("pickle.load", file, encoding=encoding)))
+
+
+WRITER = Writer(PICKLE, _plan, _snippet)

@@ -11,10 +11,11 @@ from .._checkpoint.structure import values_of
 from .._checkpoint.tensors import AnyTensor, Tensor
 from .._errors import OptionError, ReadError, WriteError
 from .._readers.safetensors import METADATA, complaint
+from .._report import Snippet
 from .._streaming.sections import Gather, Section, Stream
 from .._tables.dtypes import FLOAT4
 from .._tables.formats import SAFETENSORS
-from .writer import Contents, Loading, OutputFile, Writer
+from .writer import Contents, Loading, OutputFile, Writer, call, quoted
 
 
 def _plan(contents: Contents) -> list[OutputFile]:
@@ -82,15 +83,18 @@ def _cannot_hold(tensor: AnyTensor) -> bool:
     return type(tensor) is not Tensor or tensor.dtype.safetensors is None
 
 
-def _load_line(loading: Loading) -> str:
-    device = f', device="{loading.device}"' if loading.device else ""
-    return f"safetensors.torch.load_file({loading.path}{device})"
+def load_call(file: str, loading: Loading) -> str:
+    return call("safetensors.torch.load_file", file, device=loading.device)
+
+
+def _snippet(loading: Loading) -> Snippet:
+    return Snippet(("import safetensors.torch", load_call(quoted(loading.path), loading)))
 
 
 WRITER = Writer(
     SAFETENSORS,
     _plan,
-    _load_line,
+    _snippet,
     flag="safetensors",
     suffix=".safetensors",
     holds_only_weights=True,

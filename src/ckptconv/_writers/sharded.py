@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import math
+import os
 from functools import partial
 from typing import Any
 
@@ -12,10 +14,13 @@ from .._checkpoint.model import Shards
 from .._checkpoint.structure import entries, tensor_in, values_of
 from .._errors import bad_option
 from .._pickles.nodes import Dict, Node, Pickle
+from .._report import Snippet
 from .._tables.formats import SAFETENSORS, SHARDED_PT, SHARDED_SAFETENSORS, ZIP, Format
 from . import safetensors, torch_zip
+from .libraries import library_snippet
+from .pickled import plan_archive
 from .storages import plan_storages
-from .writer import Contents, Loading, OutputFile, Writer
+from .writer import Contents, Loading, OutputFile, Writer, quoted
 
 
 def _size(node: Node) -> int:
@@ -81,7 +86,7 @@ def _plan_shard(kind: Format, group: dict[str, Node], contents: Contents) -> Out
         return safetensors.plan_file(group, contents.checkpoint.metadata)
     root = Dict(node for pair in group.items() for node in pair)
     shard = Checkpoint(ZIP, {"data": Pickle(root, 3)})
-    return torch_zip.plan_archive(shard, contents.options.clamps)
+    return plan_archive(shard, contents)
 
 
 def _index(shards: Shards | None, weight_map: dict[str, str], size: int) -> dict[str, Any]:
@@ -93,13 +98,23 @@ def _index(shards: Shards | None, weight_map: dict[str, str], size: int) -> dict
     return index | {"weight_map": weight_map}
 
 
-def _load_line(loading: Loading) -> str:
-    return f"transformers.AutoModel.from_pretrained({loading.path})"
+def _snippet(kind: Format, loading: Loading) -> Snippet:
+    """Without a config that names its class, a model is only a state dict."""
+    if (snippet := library_snippet(loading)) is not None:
+        return snippet
+    module, writer = (
+        ("safetensors.torch", safetensors) if kind is SAFETENSORS else ("torch", torch_zip)
+    )
+    start, _, end = loading.names[0].rpartition("-00001-of-")
+    pattern = os.path.join(glob.escape(loading.path), f"{glob.escape(start)}-*-of-{end}")
+    shards = f"for f in glob.glob({quoted(pattern)})"
+    line = f"{{k: v {shards} for k, v in {writer.load_call('f', loading)}.items()}}"
+    return Snippet((f"import glob, {module}", line))
 
 
 def _folder_of(shard: Writer, folder: Format) -> Writer:
-    plan = partial(_plan, shard.format)
-    return shard._replace(format=folder, plan=plan, load_line=_load_line, suffix=None)
+    plan, snippet = partial(_plan, shard.format), partial(_snippet, shard.format)
+    return shard._replace(format=folder, plan=plan, snippet=snippet, suffix=None)
 
 
 PT_WRITER = _folder_of(torch_zip.WRITER, SHARDED_PT)

@@ -6,8 +6,8 @@ import functools
 import pickle as op
 from collections.abc import Callable, Iterable
 
-from .._checkpoint.checkpoint import Archive, Checkpoint
-from .._checkpoint.imports import SAFE
+from .._checkpoint.checkpoint import Archive
+from .._checkpoint.imports import are_allowed
 from .._checkpoint.tensors import OutputStorage, Storage, StoragelessTensor, Subclassed, Tensor
 from .._errors import unsupported
 from .._pickles.emitter import MARK, REDUCE, Bytes, Code, emit, integer, text
@@ -31,7 +31,7 @@ class TensorPickler:
     """For one pickle of `file`. A `nested` one holds its storages' data itself."""
 
     def __init__(
-        self, file: OutputFile, name: str, embed: Callable[[Checkpoint], bytes], nested: bool
+        self, file: OutputFile, name: str, embed: Callable[[Archive], Node], nested: bool
     ) -> None:
         self.storages: list[OutputStorage] = []
         self._file = file
@@ -47,7 +47,7 @@ class TensorPickler:
     def write(self, pickle: Pickle) -> list[Data]:
         emitted = emit(pickle.root, pickle.protocol, self)
         self._file.imports |= emitted.names
-        self._file.weights_only &= emitted.basic and emitted.names <= SAFE
+        self._file.weights_only &= emitted.basic and are_allowed(emitted.names)
         return emitted.sections
 
     def shortcut(self, node: Built, fetch: Callable[[Node], bytes | None]) -> bytes | None:
@@ -86,7 +86,7 @@ class TensorPickler:
             yield _planned(node.as_tensor()).output_storage
             yield Code(b"")  # a piece of its own, to take its memo slot
         elif type(node) is Archive:
-            yield self._archive(node) if node.changed else node.original
+            yield self._embed(node) if node.changed else node.original
             yield Code(b"")
         elif type(node) is Subclassed:
             func, args = self._call(inner)
@@ -140,12 +140,6 @@ class TensorPickler:
         self.storages.append(storage)
         end = Code(integer(count) + op.TUPLE + op.BINPERSID)
         return MARK, _STORAGE, cls, key, storage.location, end
-
-    def _archive(self, archive: Archive) -> Node:
-        data = self._embed(archive.checkpoint)
-        if type(archive.original) is Call:
-            return Call(archive.original.func, Tuple([data.decode("latin1"), "latin1"]))
-        return data
 
 
 def _planned(tensor: Node) -> Tensor:

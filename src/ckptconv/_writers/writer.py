@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.model import Shards
 from .._checkpoint.tensors import AnyTensor, Tensor
 from .._options import Options
+from .._report import Snippet
+from .._streaming.blobs import Blob
+from .._streaming.files import Files
 from .._streaming.sections import Section
 from .._tables.formats import Format
 
@@ -23,6 +27,7 @@ class Contents(NamedTuple):
     options: Options
     reshaped: bool  # whether storages may hold data that nothing uses any more
     shards: Shards | None
+    files: Files  # whose spool takes the checkpoints that a pickle holds as bytes
 
 
 @dataclass
@@ -38,22 +43,36 @@ class OutputFile:
     # For --verify: by pickle, its tensors in the order that loading builds them.
     tensors: dict[str, list[Tensor]] = field(default_factory=dict)
     keys: Sequence[str] = ()  # their names, in safetensors
-    embedded: list[tuple[bytes, OutputFile]] = field(default_factory=list)
+    embedded: list[tuple[Blob, OutputFile]] = field(default_factory=list)
 
 
 class Loading(NamedTuple):
-    """What the line of Python that loads an output depends on."""
+    """What the Python that loads an output depends on."""
 
-    path: str  # in quotes
+    path: str
     device: str | None  # None to leave the tensors on the CPU
     ready: bool
     weights_only: bool
+    from_python_2: bool  # whether it has strings that only latin1 can decode
+    names: Sequence[str]  # of the checkpoints in it, if it is a folder
+    config: dict[str, Any]
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def call(function: str, *arguments: str, **keywords: str | bool | None) -> str:
+    """As Python. `arguments` are code already, and a keyword that is None is left out."""
+    values = {k: quoted(v) if isinstance(v, str) else v for k, v in keywords.items()}
+    named = (f"{key}={value}" for key, value in values.items() if value is not None)
+    return f"{function}({', '.join((*arguments, *named))})"
 
 
 class Writer(NamedTuple):
     format: Format
     plan: Callable[[Contents], list[OutputFile]]
-    load_line: Callable[[Loading], str]
+    snippet: Callable[[Loading], Snippet]
     flag: str | None = None  # the value of --format that asks for it
     suffix: str | None = None  # one that its files must have, and that asks for it in -o
     holds_only_weights: bool = False

@@ -1,0 +1,32 @@
+"""A torch archive with other bytes before it, as a careless upload or download leaves one."""
+
+from __future__ import annotations
+
+import pickle
+import re
+
+from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.dialect import Context
+from .._trees.source import Input
+from . import archive
+from .reader import Reader
+
+_SEARCHED = 1 << 16
+_FIRST_MEMBER = rb"PK\x03\x04.{26}[^/\0]{1,255}/(data\.pkl|data/|code/|extra/|version|\.)"
+
+
+def _start(found: Input) -> int:
+    """0 if there is none. A pickle may hold an archive as bytes, and is not one itself."""
+    if found.head.startswith(pickle.PROTO):
+        return 0
+    match = re.search(_FIRST_MEMBER, found.blob.read(0, _SEARCHED), re.DOTALL)
+    return match.start() if match else 0
+
+
+def _read(found: Input, context: Context) -> Checkpoint:
+    start = _start(found)
+    rest = found.blob.slice(start, found.blob.size - start)
+    return archive.unwrapped(rest, "zip with leading bytes", context)
+
+
+READER = Reader(lambda found: _start(found) > 0, _read)

@@ -1,0 +1,57 @@
+"""Plans the files that are built around pickles. Either kind may hold either kind as bytes.
+
+The tensors' storages must have been planned.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from .._checkpoint.checkpoint import Archive, Checkpoint
+from .._pickles.nodes import Call, Node, Payload, Tuple
+from .._streaming.engine import write_sections
+from .._streaming.sections import Data, Stream
+from .._tables.formats import PICKLE, TORCHSCRIPT, ZIP
+from .tensor_pickler import TensorPickler
+from .writer import Contents, OutputFile
+from .zip_layout import plan_zip
+
+
+def plan_archive(checkpoint: Checkpoint, contents: Contents) -> OutputFile:
+    kind = TORCHSCRIPT if checkpoint.format.has_code else ZIP
+    file = OutputFile(format=kind, weights_only=not kind.has_code)
+    members: list[tuple[str, Sequence[Data]]] = []
+    for name, pickle in checkpoint.pickles.items():
+        pickler = TensorPickler(file, name, partial(_embed, file, contents), nested=False)
+        members.append((f"{name}.pkl", pickler.write(pickle)))
+        members += [(f"{name}/{key}", each.streams) for key, each in enumerate(pickler.storages)]
+    members += [(name, [Stream(blob)]) for name, blob in checkpoint.members.items()]
+    members.append(("byteorder", [b"little"]))
+    if not kind.has_code:  # there, the version says what the operators mean
+        members.append(("version", [b"3\n"]))
+    file.sections = plan_zip(members)
+    return file
+
+
+def plan_pickle(checkpoint: Checkpoint, contents: Contents) -> OutputFile:
+    file = OutputFile(format=PICKLE, weights_only=False)
+    pickler = TensorPickler(file, "data", partial(_embed, file, contents), nested=True)
+    file.sections = pickler.write(checkpoint.pickles["data"])
+    return file
+
+
+def _embed(outer: OutputFile, contents: Contents, archive: Archive) -> Node:
+    """It is written at once, to the spool, because its spelling as text depends on its bytes.
+
+    A pre-1.6 stream becomes a zip, which the same call to `torch.load` reads.
+    """
+    checkpoint, spool = archive.edited(), contents.files.spool
+    file = (plan_pickle if checkpoint.format is PICKLE else plan_archive)(checkpoint, contents)
+    blob = spool.written(lambda to: write_sections(file.sections, to, contents.options.clamps))
+    outer.embedded.append((blob, file))
+    original = archive.original
+    if type(original) is not Call:
+        return Payload(original.type if type(original) is Payload else type(original), blob)
+    text = spool.append(chunk.decode("latin1").encode() for chunk in blob.chunks())
+    return Call(original.func, Tuple([Payload(str, text), "latin1"]))

@@ -1,0 +1,97 @@
+"""What a cast or the choice of weights loses is said."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import assert_bits, codes, load, save
+from torch import nn
+
+import ckptconv
+
+STEPS = torch.arange(64).double()
+
+
+def warned(report):
+    return [(f.code, f.path) for f in report.findings if f.severity != "note"]
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        (1.7e18 + STEPS * 1e9, None),
+        (torch.cat([STEPS * 0, 1.7e9 + STEPS / 7]), None),
+        (2_460_000.5 + STEPS / 99, None),
+        (30_000 + STEPS.float(), "float16"),
+        (torch.arange(500_000.0), "bfloat16"),
+    ],
+)
+def test_ids_and_times(values, dtype):
+    ordinary = {"w": torch.randn(64).double() * 999, "mask": torch.ones(9, 9).triu() * -10_000}
+    source = save({"a": torch.ones(3).double(), "t": values, **ordinary}, "in.pt")
+    assert warned(ckptconv.convert(source, dtype=dtype)) == [("large-integers", "t")]
+
+
+def test_tables_keep_32_bits():
+    tables = {name: torch.rand(8) for name in ("rope.inv_freq", "alphas_cumprod", "betas")}
+    report = ckptconv.convert(save({**tables, "w": torch.rand(8)}, "in.pt"), dtype="bf16")
+    assert [(f.code, f.path) for f in report.findings][:3] == [("dtype-spared", k) for k in tables]
+    result = load(report.output)
+    assert result.pop("w").dtype == torch.bfloat16
+    for name, table in tables.items():
+        assert_bits(result[name], table)
+
+
+@pytest.mark.parametrize(("old", "new"), [(torch.float64, None), (torch.float16, "float32")])
+def test_nan_in_a_weight(old, new):
+    nan = float("nan")
+    value = {
+        "fc.bias": [1, nan, nan],
+        "w": [[nan]],
+        "best": nan,
+        "losses": [[nan]],
+        "m": [[-1e999]],
+    }
+    source = save({k: torch.tensor(v, dtype=old) for k, v in value.items()}, "in.pt")
+    report = ckptconv.convert(source, dtype=new)
+    assert warned(report) == [("not-a-number", "fc.bias"), ("not-a-number", "w")]
+    assert report.findings[0].message.startswith("2 values ")
+
+
+def weights():
+    return nn.Sequential(nn.Linear(3, 3)).state_dict()
+
+
+def flattened(value, **options):
+    report = ckptconv.convert(save(value, "in.pt"), "out.safetensors", force=True, **options)
+    return sorted(load_file("out.safetensors")), report
+
+
+def test_a_small_entry_with_a_wrappers_name_is_not_the_weights():
+    names, report = flattened({"model": {**weights(), "params": {"mean": torch.ones(2)}}})
+    assert names == ["0.bias", "0.weight", "params.mean"] and report.selected == "model"
+
+
+def test_a_large_tensor_beside_the_model_is_not_the_weights():
+    names, report = flattened({"model": weights(), "features": torch.ones(999)})
+    assert names == ["0.bias", "0.weight"] and codes(report) == []
+    assert report.omitted == ["model._metadata", "features"]
+
+
+def test_other_networks_are_named():
+    _, report = flattened({"nets": {"G": weights(), "D": nn.Linear(1, 1)}, "step": torch.ones(1)})
+    assert warned(report) == [("other-weights", "nets.G"), ("other-weights", "nets.D")]
+    assert "--select nets.D" in report.findings[1].help
+    _, report = flattened({"net": weights(), "head": weights(), "loss": nn.NLLLoss(torch.ones(2))})
+    assert warned(report) == [("other-weights", "head")]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_optimizer_state_is_taken_only_if_asked_for(whole):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    value = {"encoder": model, "solver": optimizer if whole else optimizer.state_dict()}
+    names, report = flattened(value)
+    assert names == ["encoder.bias", "encoder.weight"] and len(report.omitted) == 6
+    assert any("exp_avg" in name for name in flattened(value, select=".")[0])

@@ -1,0 +1,65 @@
+"""Files that are not as their format says, and that another download would not mend."""
+
+import json
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import assert_bits, codes, jit, load, save
+
+import ckptconv
+
+WEIGHT = torch.arange(6.0)
+
+
+@pytest.mark.parametrize("lead", [b"\n", b"<html>" + b" " * 5000, b"--x\r\nname: f\r\n\r\n"])
+def test_bytes_before_a_zip(lead):
+    Path("in.pt").write_bytes(lead + save({"w": WEIGHT}, "whole.pt").read_bytes() + b"\r\n--x--")
+    assert not ckptconv.check("in.pt").ready
+    report = ckptconv.convert("in.pt")
+    assert [change.from_ for change in report.changes] == ["zip with leading bytes"]
+    assert_bits(load(report.output)["w"], WEIGHT)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_bytes_after_safetensors(sharded):
+    Path("model").mkdir()
+    save_file({"w": WEIGHT}, "model/a.safetensors")
+    with open("model/a.safetensors", "ab") as file:
+        file.write(b"signed")
+    index = {"weight_map": {"w": "a.safetensors"}}
+    Path("model/model.safetensors.index.json").write_text(json.dumps(index))
+    source = "model" if sharded else "model/a.safetensors"
+    assert not ckptconv.check(source).ready
+    assert codes(ckptconv.convert(source, "out.safetensors")) == ["trailing-bytes"]
+    assert_bits(load_file("out.safetensors")["w"], WEIGHT)
+
+
+@pytest.mark.parametrize("head", [struct.pack("<3i", 4, 1, 3) + b"V 1", b"4\n1\n3\nV 1\n"])
+def test_lua_torch_is_named(head):
+    Path("in.t7").write_bytes(head + bytes(range(100)))
+    with pytest.raises(ckptconv.ReadError, match=r"Lua Torch.*torchfile"):
+        ckptconv.check("in.t7")
+
+
+def test_an_index_from_another_upload():
+    Path("model").mkdir()
+    save_file({"w": WEIGHT}, "model/model-00001-of-00001.safetensors")
+    index = {"weight_map": {"w": "model-00001-of-00002.safetensors"}}
+    Path("model/model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(ckptconv.ReadError, match=r"another copy.*00001-of-00001") as caught:
+        ckptconv.check("model")
+    assert "again" not in caught.value.message
+
+
+def test_a_flipped_bit_in_any_members_name():
+    jit.script(torch.nn.Linear(2, 2)).save("in.pt")
+    data = Path("in.pt").read_bytes()
+    for name in (b"linear.py", b"constants.pkl", b"version"):
+        broken = bytearray(data)
+        broken[data.rindex(name) + 1] ^= 1
+        Path("in.pt").write_bytes(broken)
+        with pytest.raises(ckptconv.ReadError, match="another name"):
+            ckptconv.check("in.pt")
