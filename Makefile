@@ -35,6 +35,7 @@ help:
 	@echo 'make bench          measure speed and memory'
 	@echo 'make fuzz           fuzz the parsers'
 	@echo 'make -j convert SRC=folder OUT=folder [FORMAT=safetensors]'
+	@echo 'make -j models SRC=folder OUT=folder'
 
 $(DEV)/$(STAMP):
 	$(call install,-c constraints.txt -e '.[dev]')

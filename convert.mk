@@ -1,8 +1,10 @@
 # Rules that convert a folder of checkpoints. Copy this file, or `include` it.
 #
 #   make -j convert SRC=models OUT=converted [FORMAT=safetensors] [FLAGS='--dtype float16']
+#   make -j models SRC=models OUT=converted
 #
-# Make cannot handle spaces in file names. For those, and for sharded models, use
+# `convert` takes each file by itself. `models` takes each model's folder as a whole.
+# Make cannot handle spaces in file names. For those, use
 # `ckptconv convert SRC --out-dir OUT --update -j 4`.
 
 CKPTCONV ?= ckptconv
@@ -13,11 +15,11 @@ FLAGS ?=
 CKPT_SUFFIXES ?= .pt .pth .ckpt .bin .safetensors .pth.tar .pt.tar .jit .torchscript .ptl .pkl \
 	.pickle .p .model
 
-.PHONY: convert
+.PHONY: convert models ckpt-always
 
 ifeq ($(and $(SRC),$(OUT)),)
-convert:
-	@echo 'usage: make -j convert SRC=folder OUT=folder [FORMAT=safetensors]' >&2; exit 2
+convert models:
+	@echo 'usage: make -j $@ SRC=folder OUT=folder [FORMAT=safetensors]' >&2; exit 2
 else
 ckpt_src := $(patsubst %/,%,$(SRC))
 ckpt_out := $(patsubst %/,%,$(OUT))
@@ -26,13 +28,15 @@ ckpt_empty :=
 ckpt_space := $(ckpt_empty) $(ckpt_empty)
 ckpt_place = $(subst $(ckpt_space),?,$(abspath $(1)))
 ckpt_ending := ($(subst $(ckpt_space),|,$(subst .,[.],$(strip $(CKPT_SUFFIXES)))))([.]gz|[.]zip)?$$
+ckpt_other := (token|spiece|spm|sentencepiece|bpe|vocab)[^/]*[.]model$$|openvino_[^/]*[.]bin$$
 ckpt_list := cd '$(ckpt_src)' && find . \( -type f -o -type l \) ! -path '*/.*'
 
 # OUT may lie inside SRC, so its files are not sources.
-ckpt_found := $(shell $(ckpt_list) | grep -iE '$(ckpt_ending)' | tr ' ' '?' | sort)
-ckpt_names := $(foreach f,$(ckpt_found:./%=%),$(if \
+ckpt_found := $(shell $(ckpt_list) | grep -iE '$(ckpt_ending)' | grep -viE '$(ckpt_other)' | tr ' ' '?' | sort)
+ckpt_sources = $(foreach f,$(1:./%=%),$(if \
 	$(filter $(call ckpt_place,$(ckpt_out))/%,$(call ckpt_place,$(ckpt_src)/$(f))),$(if \
 	$(filter $(call ckpt_place,$(ckpt_out))/%,$(call ckpt_place,$(ckpt_src))/),$(f)),$(f)))
+ckpt_names := $(call ckpt_sources,$(ckpt_found))
 ckpt_suffixes := $(sort $(shell $(ckpt_list) | grep -ioE '$(ckpt_ending)'))
 
 # The suffix of an output, given the suffix of its source.
@@ -50,8 +54,10 @@ endif
 ifneq ($(findstring ?,$(ckpt_names)),)
 $(error A name in $(SRC) has a space. Use: ckptconv convert $(SRC) --out-dir $(OUT) --update)
 endif
+ifneq ($(filter convert,$(or $(MAKECMDGOALS),convert)),)
 ifneq ($(words $(ckpt_outputs)),$(words $(sort $(ckpt_outputs))))
 $(error Two files in $(SRC) differ only by suffix, and would share an output. Rename one)
+endif
 endif
 
 convert: $(ckpt_outputs)
@@ -62,4 +68,18 @@ $(ckpt_out)/%$(call ckpt_suffix,$(1)): $(ckpt_src)/%$(1) | $(CKPTCONV_SETUP)
 	$$(CKPTCONV) convert '$$<' -o '$$@' --target $$(TARGET) --quiet $$(FORMAT:%=--format %) $$(FLAGS)
 endef
 $(foreach s,$(ckpt_suffixes),$(eval $(call ckpt_rule,$(s))))
+
+# A model is a folder under SRC with one of these files, unless it is a part of another model.
+ckpt_marked := $(sort $(dir $(call ckpt_sources,$(shell $(ckpt_list) | tr ' ' '?' | \
+	grep -E '^[.]/.*/(config|model_index|modules|adapter_config)[.]json$$'))))
+ckpt_models := $(foreach m,$(ckpt_marked),$(if \
+	$(filter $(addsuffix %,$(filter-out $(m),$(ckpt_marked))),$(m)),,$(ckpt_out)/$(m:/=)))
+
+models: $(ckpt_models)
+	@test -n '$^' || { echo 'There is no model folder inside $(SRC)' >&2; exit 2; }
+
+# A folder's time says nothing of the files in it, so --update decides.
+$(ckpt_models): $(ckpt_out)/%: ckpt-always | $(CKPTCONV_SETUP)
+	$(CKPTCONV) convert '$(ckpt_src)/$*' -o '$@' --target $(TARGET) --quiet --update \
+		$(FORMAT:%=--format %) $(FLAGS)
 endif

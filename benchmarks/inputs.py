@@ -1,5 +1,6 @@
 """Builds one benchmark input: `inputs.py NAME PATH`."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -31,6 +32,20 @@ def long_tensor(size: int) -> torch.Tensor:
     return torch.randn(size // 1000, dtype=torch.float64).repeat(1000)
 
 
+def save_rank(rank: int, folder: Path) -> None:
+    """One of two processes. Half of the weights are split by rows, and half by columns."""
+    from torch import distributed
+    from torch.distributed import checkpoint
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    store = distributed.FileStore(str(folder.with_name("store")), 2)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+    halves = (DTensor.from_local(torch.randn(2000, 1250), mesh, [Shard(n % 2)]) for n in range(100))
+    checkpoint.save({f"layers.{n}.weight": t for n, t in enumerate(halves)}, checkpoint_id=folder)
+    distributed.destroy_process_group()
+
+
 BUILDERS = {
     "small": lambda: layers(16, 7_800, torch.float64),
     "yolo": yolo,
@@ -52,5 +67,8 @@ if __name__ == "__main__":
         torch.save(BUILDERS["small"](), path / "0.pt")
         for number in range(1, 100):
             shutil.copy(path / "0.pt", path / f"{number}.pt")
+    elif name == "distributed":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        torch.multiprocessing.spawn(save_rank, (path,), nprocs=2)
     else:
         torch.save(BUILDERS[name](), path)

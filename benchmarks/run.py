@@ -30,6 +30,14 @@ SPEED = {  # by input, each row's title and --dtype
     "float32": [(f"2 GB float32 to {dtype}", dtype) for dtype in ("float16", "bfloat16")],
     "folder": [("100 files of 1 MB", None)],
 }
+RIVALS = {  # by input, the row's title, our flags, and the other program
+    "distributed": (
+        "2 GB distributed checkpoint, against `dcp_to_torch`",
+        ["--format", "pt"],
+        ["-m", "torch.distributed.checkpoint.format_utils", "dcp_to_torch"],
+    ),
+}
+FOLDERS = ("folder", "distributed")
 SCALE = {
     "huge": "20 GB, all float64",
     "one-tensor": "One 5 GB tensor",
@@ -86,7 +94,7 @@ def side_by_side(
 @contextmanager
 def built(name: str, work: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=work) as folder:
-        path = Path(folder, name if name == "folder" else f"{name}.pt")
+        path = Path(folder, name if name in FOLDERS else f"{name}.pt")
         subprocess.run([sys.executable, HERE / "inputs.py", name, path], check=True)
         os.sync()
         yield path
@@ -144,6 +152,26 @@ def speed(names: list[str], work: Path, runs: int) -> None:
                     )
 
 
+def rivals(names: list[str], work: Path, runs: int) -> None:
+    row("Input", "ckptconv", "Rival", "Times faster", "Memory", "Rival's memory")
+    row(*["---"] * 6)
+    for name in names:
+        title, flags, rival = RIVALS[name]
+        with built(name, work) as source:
+            out = source.with_name("out")
+            commands: dict[str, list[object]] = {
+                "ours": [CKPTCONV, "convert", source, "--out-dir", out, *flags],
+                "theirs": [sys.executable, "-W", "ignore", *rival, source, out / "out"],
+            }
+            we, they = side_by_side(commands, out, runs, warm_bytes=3 << 30).values()
+            times = (
+                f"{we.seconds:.2f} s",
+                f"{they.seconds:.2f} s",
+                f"{they.seconds / we.seconds:.1f}",
+            )
+            row(title, *times, f"{we.mebibytes:.0f} MiB", f"{they.mebibytes:.0f} MiB")
+
+
 def scale(names: list[str], work: Path) -> None:
     row("Input", *(f"{kind} {what}" for kind in FORMATS for what in ("time", "memory")))
     row(*["---"] * 5)
@@ -159,6 +187,7 @@ def scale(names: list[str], work: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--speed", nargs="*", choices=SPEED, default=list(SPEED))
+    parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=list(RIVALS))
     parser.add_argument("--scale", nargs="*", choices=SCALE, default=list(SCALE))
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--work", type=Path, default=Path("build/bench"), help="needs 31 GB free")
@@ -168,6 +197,9 @@ def main() -> None:
     arguments.work.mkdir(parents=True, exist_ok=True)
     if arguments.speed:
         speed(arguments.speed, arguments.work, arguments.runs)
+        print()
+    if arguments.rivals:
+        rivals(arguments.rivals, arguments.work, arguments.runs)
         print()
     if arguments.scale:
         scale(arguments.scale, arguments.work)

@@ -1,6 +1,8 @@
 """What the tests share. Real torch is the reference throughout."""
 
+import contextlib
 import io
+import json
 import math
 import os
 import pickle
@@ -14,7 +16,10 @@ from unittest import mock
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from torch.jit import _freeze, _script, _serialization, _trace
+
+from ckptconv._cli.app import app
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "sample_checkpoints"
@@ -207,3 +212,38 @@ def plain_pickle(value, path, protocol=pickle.DEFAULT_PROTOCOL, device=None):
         pickle.dump(value, buffer, protocol)
     Path(path).write_bytes(buffer.getvalue())
     return Path(path)
+
+
+def write_model(folder, files):
+    """A value is saved by its name's suffix, with CUDA tags where the format has them."""
+    for name, value in files.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(value, bytes):
+            path.write_bytes(value)
+        elif name.endswith(".json"):
+            path.write_text(json.dumps(value))
+        elif name.endswith(".safetensors"):
+            save_file(value, path)
+        else:
+            save(value, path, "cuda:0")
+    return Path(folder)
+
+
+def weights_in(path):
+    """There is no map_location, so a CUDA tag raises."""
+    return load_file(path) if str(path).endswith(".safetensors") else torch.load(path)
+
+
+def pasted(*arguments):
+    """Converts, and runs the lines that are printed for loading, with cpu for mps."""
+    *setup, last = printed_code(*arguments).replace('"mps"', '"cpu"').splitlines()
+    names = {}
+    exec("\n".join(setup), names)
+    return eval(last, names)
+
+
+def printed_code(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as screen, contextlib.suppress(SystemExit):
+        app(["convert", *map(str, arguments)])
+    return screen.getvalue().partition("Load it with:\n")[2]

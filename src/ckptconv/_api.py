@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from . import _options
@@ -36,6 +36,9 @@ def convert(
     keep: str | Iterable[str] | None = None,
     register_buffers: bool = False,
     max_shard_size: int | str | None = None,
+    variant: str | None = None,
+    tied: str = "all",
+    rename: str | Iterable[str] | Mapping[str, str] | None = None,
     verify: bool = False,
     update: bool = False,
     progress: Callable[[int, int], None] | None = None,
@@ -63,15 +66,19 @@ def convert(
         keep=_options.patterns(keep),
         register_buffers=register_buffers,
         max_shard_size=_options.byte_size(max_shard_size),
+        variant=variant,
+        tied=tied,
+        rename=_options.rename_rules(rename),
     )
+    given = _source(source)
     destination = choose_destination(
-        _source(source),
+        given,
         options,
         output,
         None if out_dir is None else as_path(out_dir),
         report if isinstance(report, bool) else as_path(report),
     )
-    job = operation.Job(_source(source), destination, options, force, dry_run, verify, update)
+    job = operation.Job(given, destination, options, force, dry_run, verify, update)
     return operation.convert(job, progress)
 
 

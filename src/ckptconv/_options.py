@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -33,11 +33,22 @@ class Options:
     keep: tuple[str, ...] = ()
     register_buffers: bool = False
     max_shard_size: int | None = None
+    variant: str | None = None
+    tied: str = "all"
+    rename: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_choice("--target", self.target, TARGETS)
         check_choice("--on-overflow", self.on_overflow, ("error", "clamp", "inf"))
         check_choice("--dtype", self.dtype or "float32", ("float32", "float16", "bfloat16"))
+        check_choice("--tied", self.tied, ("all", "once"))
+        for rule in self.rename:
+            old, _, new = rule.partition("=")
+            if not old or not new or new.count("*") > old.count("*"):
+                raise bad_option(
+                    f"--rename cannot be {rule!r}. Write OLD=NEW, as in 'body.*=layers.*', with no "
+                    "more stars in NEW than in OLD."
+                )
         if self.keep and not self.dtype:
             raise bad_option(
                 "--keep names exceptions to --dtype. Give --dtype too, or drop --keep."
@@ -48,6 +59,12 @@ class Options:
     @property
     def clamps(self) -> bool:
         return self.on_overflow == "clamp"
+
+    @property
+    def takes_weights_out(self) -> bool:
+        """Whether the output has another shape than the code that reads the source expects."""
+        asked = self.state_dict or self.max_shard_size or self.select is not None
+        return bool(asked) or self.format not in (None, "pt")
 
     @property
     def wanted_dtype(self) -> DType | None:
@@ -68,6 +85,12 @@ def as_path(value: AnyPath) -> Path:
 
 def patterns(value: str | Iterable[str] | None) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else tuple(value or ())
+
+
+def rename_rules(value: str | Iterable[str] | Mapping[str, str] | None) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        return tuple(f"{old}={new}" for old, new in value.items())
+    return patterns(value)
 
 
 def dtype_name(value: object) -> str | None:

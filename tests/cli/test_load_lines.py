@@ -1,7 +1,5 @@
 """Each line that is printed for loading an output is run, with cpu for mps."""
 
-import contextlib
-import io
 import json
 import pickle
 from pathlib import Path
@@ -9,26 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import assert_bits, codes, jit, pickle_zip, plain_pickle, save
+from support import assert_bits, codes, jit, pasted, pickle_zip, plain_pickle, printed_code, save
 
 import ckptconv
-from ckptconv._cli.app import app
 from ckptconv._tables import releases
 
 WEIGHTS = {"a": torch.arange(100).double() / 3, "b": torch.ones(100)}
-
-
-def printed_code(*arguments):
-    with contextlib.redirect_stdout(io.StringIO()) as screen, pytest.raises(SystemExit):
-        app(["convert", *map(str, arguments)])
-    return screen.getvalue().partition("Load it with:\n")[2]
-
-
-def pasted(*arguments):
-    *setup, last = printed_code(*arguments).replace('"mps"', '"cpu"').splitlines()
-    names = {}
-    exec("\n".join(setup), names)
-    return eval(last, names)
 
 
 @pytest.mark.parametrize(

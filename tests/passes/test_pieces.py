@@ -21,7 +21,7 @@ def serious(source, **options):
 def test_placeholders_and_meta_tensors():
     empty, meta = torch.empty(0), torch.empty(2, 2, device="meta")
     value = {"a.weight": empty, "b.weight": empty.clone(), "c.weight": meta, "mask": meta.clone()}
-    value |= {"dummy": torch.empty(0), "d.bias": torch.empty(0)}
+    value |= {"dummy": torch.empty(0), "d.bias": torch.empty(0), "pos_weight": torch.empty(0)}
     assert sorted(serious(save(value, "in.pt"), target="cpu")) == [
         *(("no-data", "blocker", f"{name}.weight") for name in "abc"),
         ("no-data", "warning", "mask"),
@@ -72,7 +72,7 @@ def test_a_part_that_says_so(value):
         (["mp_rank_00/model_optim_rng.pt"], False),
         (["mp_rank_00/model_optim_rng.pt", "mp_rank_01/model_optim_rng.pt"], True),
         (["rank0.pt", "rank1.pt"], True),
-        (["lora_rank8.pt", "lora_rank16.pt"], False),
+        (["temp_rank_8.pt", "temp_rank_16.pt"], False),
     ],
 )
 def test_a_part_that_is_named_so(names, is_part):
@@ -119,3 +119,8 @@ def test_numpy_scalars_become_numbers_only_if_that_makes_the_file_load():
     assert repr(ckptconv.load(source, "cpu")) == repr(expected)
     assert type(ckptconv.load(source, "cpu", weights_only=False)["scores"][0]) is np.float64
     assert not ckptconv.convert(save([numbers, Namespace()], "other.pt")).changes
+
+
+def test_a_flattened_optimizer_stops_capturing():
+    state = {"state.fc.weight.step": torch.tensor(1.0), "param_groups.fc.weight.capturable": True}
+    assert load(ckptconv.convert(save(state, "in.pt")).output) == {**state, list(state)[1]: False}

@@ -95,3 +95,17 @@ def test_optimizer_state_is_taken_only_if_asked_for(whole):
     names, report = flattened(value)
     assert names == ["encoder.bias", "encoder.weight"] and len(report.omitted) == 6
     assert any("exp_avg" in name for name in flattened(value, select=".")[0])
+
+
+def test_a_whole_models_table_is_cast_with_a_warning():
+    model = nn.Linear(2, 2)
+    model.register_buffer("inv_freq", torch.rand(2))
+    report = ckptconv.convert(save(model, "in.pt"), dtype="float16")
+    assert warned(report) == [("coarse-table", "inv_freq")]
+    assert load(report.output).inv_freq.dtype == torch.float16
+
+
+def test_a_network_is_not_taken_for_an_optimizer_by_its_name():
+    names, report = flattened({"optim_net": weights(), "x": torch.ones(1)})
+    assert names == ["optim_net.0.bias", "optim_net.0.weight", "x"]
+    assert "--select optim_net" in report.findings[0].help

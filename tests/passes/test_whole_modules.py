@@ -74,6 +74,10 @@ def test_classes_that_torch_has_lost():
     ]
 
 
+class OwnWrapper(nn.parallel.DistributedDataParallel):
+    pass
+
+
 def test_models_in_a_parallel_wrapper_load_and_run():
     model, x = nn.Linear(3, 2), torch.randn(4, 3)
     parallel = nn.DataParallel(model)
@@ -82,8 +86,11 @@ def test_models_in_a_parallel_wrapper_load_and_run():
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
         source = save([parallel, nn.parallel.DistributedDataParallel(model)], "in.pt")
+        save(OwnWrapper(model), "own.pt")
     finally:
         torch.distributed.destroy_process_group()
+    assert codes(ckptconv.check("own.pt"), "blocker") == ["needs-cluster"]
+    assert_bits(load(ckptconv.convert("own.pt", strip_prefix=True).output)(x), model(x))
     assert not ckptconv.check(source).ready
     for wrapper in load(ckptconv.convert(source).output):
         assert_bits(wrapper(x), model(x))
@@ -118,13 +125,15 @@ def test_strip_prefix_spares_a_child_named_module(wrapped):
 
 def test_a_wrapper_object_shows_exactly_what_to_strip():
     model = nn.ModuleDict({"module": nn.Linear(2, 2)})
-    ckptconv.convert(save(nn.DataParallel(model), "in.pt"), "out.safetensors", strip_prefix=True)
-    assert set(load_file("out.safetensors")) == set(model.state_dict())
+    for value in (model, nn.DataParallel(model)):
+        ckptconv.convert(save(value, "in.pt"), "out.safetensors", strip_prefix=True)
+        assert set(load_file("out.safetensors")) == set(model.state_dict())
 
 
 def test_dropping_from_an_rnn_removes_the_bytes_and_spares_its_lists():
     model = nn.ModuleDict({"rnn": nn.LSTM(4, 4)})
-    ckptconv.convert(save(model, "in.pt"), "out.pt", drop="*weight*")
+    report = ckptconv.convert(save(model, "in.pt"), "out.pt", drop="*weight*")
+    assert codes(report) == ["missing-part"] * 2
     stored = b"".join(members("out.pt").values())
     assert model.rnn.weight_hh_l0.detach().numpy().tobytes() not in stored
     rnn = load("out.pt").rnn
@@ -161,6 +170,7 @@ def test_fx_code_is_rewritten(step):
     "step",
     [
         lambda x: x.view(torch.float64),
+        lambda x: x.double().view(torch.int64),
         lambda x: x.dtype == torch.double,
         lambda x: x.device.type == "cuda",
     ],
@@ -170,8 +180,9 @@ def test_fx_code_that_may_mean_something_else_is_a_blocker(step):
     assert codes(report) == ["script-literal"] and not report.changes
 
 
-def test_float16_dynamic_quantization():
-    model = nn.Sequential(nn.Linear(4, 4))
+@pytest.mark.parametrize("layer", [nn.Linear, nn.LSTM, nn.GRUCell])
+def test_float16_dynamic_quantization(layer):
+    model = nn.Sequential(layer(4, 4))
     model = torch.ao.quantization.quantize_dynamic(model, dtype=torch.float16)
     for value in (model, model.state_dict()):
         assert set(codes(ckptconv.check(save(value, "in.pt")), "blocker")) == {"quantized"}

@@ -82,10 +82,11 @@ def test_tensors_in_bytes_that_cannot_be_read_are_named():
     assert [(f.code, f.path) for f in report.findings] == [("unread-bytes", "two")]
 
 
-def test_weights_are_taken_from_bytes_only_if_there_are_no_others():
+def test_weights_are_taken_from_bytes_only_in_a_skorch_net_or_if_there_are_no_others():
     model = nn.Linear(2, 2)
     held = pickle.dumps({"module_": model, "optimizer_": torch.optim.SGD(model.parameters())})
-    ckptconv.convert(save({"__cuda_dependent_attributes__": held}, "in.pt"), "in.safetensors")
+    net = {"module": nn.Linear(2, 2), "__cuda_dependent_attributes__": held}
+    ckptconv.convert(save(net, "in.pt"), "in.safetensors")
     torch.testing.assert_close(load_file("in.safetensors"), dict(model.state_dict()))
     report = ckptconv.convert(save({"w": THIRDS, "held": held}, "both.pt"), "both.safetensors")
     assert list(load_file("both.safetensors")) == ["w"] and codes(report) == []

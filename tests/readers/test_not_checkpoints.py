@@ -97,8 +97,6 @@ BY_MEMBERS = {
     "model.json": (["m/version", "m/code/m.py", "m/tensors/0", "m/model.json"], "model.json"),
     "no-checkpoint": (["README.md", "train.py"], "no checkpoint"),
     "nothing": ([], "no checkpoint"),
-    "two-checkpoints": (["best.pt", "last.pt"], "best.pt, last.pt"),
-    "checkpoint-and-data": (["run/best.pt", "run/data.pkl"], "best.pt, data.pkl"),
     "two-unzipped": (["a/data.pkl", "a/version", "b/data.pkl", "b/version"], "several"),
 }
 
@@ -122,16 +120,17 @@ def test_torch_package(resource):
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="this torch cannot write one")
-def test_distributed_checkpoint():
+def test_a_part_of_a_distributed_checkpoint():
     from torch.distributed import checkpoint
 
     checkpoint.save({"a": torch.ones(2), "b": torch.ones(3)}, checkpoint_id="step", no_dist=True)
-    for path in ("step", "step/.metadata", "step/__0_0.distcp"):
-        assert_refused(path, "distributed checkpoint", "dcp_to_torch")
+    for path in ("step/.metadata", "step/__0_0.distcp"):
+        assert_refused(path, "distributed checkpoint", "name its folder")
     parts = {name: Path("step", name).read_bytes() for name in files_in("step")}
     assert_refused(write_zip("step.zip", parts, root="step/"), "distributed checkpoint")
+    Path("step/.metadata").unlink()
     result = run("convert", "step")
-    assert (result.returncode, "dcp_to_torch" in result.stderr) == (2, True)
+    assert (result.returncode, "hidden .metadata" in result.stderr) == (2, True)
 
 
 def test_folder_of_something_else():

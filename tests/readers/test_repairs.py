@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import assert_bits, codes, jit, load, save
+from support import assert_bits, codes, jit, load, plain_pickle, save
 
 import ckptconv
 
@@ -57,9 +57,28 @@ def test_an_index_from_another_upload():
 def test_a_flipped_bit_in_any_members_name():
     jit.script(torch.nn.Linear(2, 2)).save("in.pt")
     data = Path("in.pt").read_bytes()
-    for name in (b"linear.py", b"constants.pkl", b"version"):
+    for name in (b".py.debug_pkl", b"constants.pkl", b"version"):
         broken = bytearray(data)
         broken[data.rindex(name) + 1] ^= 1
         Path("in.pt").write_bytes(broken)
         with pytest.raises(ckptconv.ReadError, match="another name"):
             ckptconv.check("in.pt")
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_an_old_pickle_that_holds_a_zip_is_not_a_padded_zip(legacy):
+    value = {"held": save(WEIGHT, "held.pt").read_bytes(), "w": WEIGHT}
+    source = (
+        save(value, "in.pt", legacy=True, pickle_protocol=1)
+        if legacy
+        else plain_pickle(value, "in.pt", 1)
+    )
+    assert ckptconv.check(source).tensors == 2
+
+
+def test_a_second_stream_is_never_lost_in_silence():
+    twice = save(WEIGHT.double(), "one.pt", legacy=True).read_bytes() * 2
+    Path("two.pt").write_bytes(twice)
+    assert codes(ckptconv.convert("two.pt")) == ["trailing-bytes"]
+    report = ckptconv.convert(save({"held": twice}, "in.pt"))
+    assert codes(report) == ["unread-bytes"] and load(report.output)["held"] == twice

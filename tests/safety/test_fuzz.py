@@ -29,6 +29,8 @@ import mutate
 import seeds
 import targets
 
+from ckptconv._tables.releases import LEGACY_BY_DEFAULT
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 CONTAINERS = seeds.containers()
@@ -45,7 +47,7 @@ class ListedNames(pickle._Unpickler):
         return {
             ("collections", "OrderedDict"): collections.OrderedDict,
             ("torch._utils", "_rebuild_tensor_v2"): lambda *a: torch._utils._rebuild_tensor_v2(*a),
-            ("torch.storage", "_load_from_bytes"): lambda data: load_weights(io.BytesIO(data)),
+            ("torch.storage", "_load_from_bytes"): lambda data: LOADERS["legacy"](io.BytesIO(data)),
             ("torch", "DoubleStorage"): torch.DoubleStorage,
             ("torch", "FloatStorage"): torch.FloatStorage,
             ("torch", "DoubleTensor"): torch.DoubleTensor,
@@ -81,7 +83,7 @@ def load_safetensors(path):
 
 LOADERS = {
     "zip": load_weights,
-    "legacy": load_weights,
+    "legacy": load_weights if LEGACY_BY_DEFAULT.include_installed else load_listed,
     "tar": load_listed,
     "pickle": load_pickle,
     "safetensors": load_safetensors,

@@ -26,6 +26,7 @@ class Checkpoint:
     members: dict[str, Blob] = field(default_factory=dict)  # the rest of a zip archive
     metadata: dict[str, str] = field(default_factory=dict)  # safetensors' __metadata__
     wrapping: list[str] = field(default_factory=list)  # what torch.load could not see through
+    left_out: list[str] = field(default_factory=list)  # the rest of the archive that it was in
     remarks: list[Remark] = field(default_factory=list)
 
     @property

@@ -30,6 +30,7 @@ _WRAPPER_KEYS = ("ema", "state_dict", "model_state_dict", "model", "module", "ne
 _WRAPPER_KEYS += ("params_ema", "params", "weights")
 _VAGUE_KEYS = ("params", "weights")
 _SKORCH_KEYS = ("__cuda_dependent_attributes__", "module_")
+_CAFFE2_KEYS = ("blobs",)
 _EMA = re.compile(r"(^|_)ema(_|$)")
 _OPTIMIZER = re.compile(r"(^|[._])optim(izer)?s?(_[^.]*|\d*)$", re.IGNORECASE)
 _NOT_A_NETWORK = re.compile(r"criterion|loss|metric|callback|scaler|scheduler", re.IGNORECASE)
@@ -62,7 +63,9 @@ def _is_optimizer(site: Site) -> bool:
     if site.parent is None or tensor_in(site.node) is not None:
         return False
     named = site.role is not Role.SUBMODULE and _OPTIMIZER.search(site.path[-100:])
-    return bool(named) or members(site.node).keys() >= {"state", "param_groups"}
+    if named and (named[2] or not _is_network(site)):  # `optim_net` may be a model
+        return True
+    return members(site.node).keys() >= {"state", "param_groups"}
 
 
 def _is_network(site: Site) -> bool:
@@ -80,13 +83,24 @@ def _elements(tensors: Iterable[AnyTensor]) -> int:
 
 
 class Search:
-    """It looks into checkpoints that are held as bytes only if there is no tensor outside them."""
+    """It looks into bytes only in a skorch net, or if there is no tensor outside them."""
 
-    def __init__(self, root: Node, budget: limits.Budget) -> None:
+    def __init__(
+        self,
+        root: Node,
+        budget: limits.Budget,
+        opens_bytes: bool = False,
+        from_arrays: bool = False,
+    ) -> None:
         self._root = root
         self._budget = budget
-        self._opens_bytes = False
-        self._opens_bytes = not self._has_tensors(root)
+        self._keys = (*_WRAPPER_KEYS, *(_CAFFE2_KEYS if from_arrays else ()))
+        # Beside its trained module, a skorch net may hold the untrained one that it was given.
+        self._is_skorch = any(type(members(root).get(key)) is Archive for key in _SKORCH_KEYS)
+        if self._is_skorch:
+            self._keys = _SKORCH_KEYS
+        self._opens_bytes = opens_bytes or self._is_skorch
+        self._opens_bytes = self._opens_bytes or not self._has_tensors(root)
 
     def opened(self, node: Node) -> Node:
         while self._opens_bytes and type(node) is Archive:
@@ -135,7 +149,7 @@ class Search:
         seen: set[int] = set()
         while not is_whole_module(place.node) and id(place.node) not in seen and len(seen) < 16:
             found = self._candidates(place.node)
-            key = next((key for key, held in found.items() if _may_be_chosen(key, held)), None)
+            key = next((key for key, held in found.items() if self._may_be_chosen(key, held)), None)
             if key is None or self._outweighs(
                 place.node, found[key], key in _VAGUE_KEYS or bool(seen)
             ):
@@ -154,7 +168,7 @@ class Search:
         averaged = [key for key in held if "ema" in key and _EMA.search(key)][:4]
         return {
             key: held[key]
-            for key in dict.fromkeys((*_WRAPPER_KEYS, *_SKORCH_KEYS, *averaged))
+            for key in dict.fromkeys((*self._keys, *averaged))
             if key in held and tensor_in(held[key]) is None and self._has_tensors(held[key])
         }
 
@@ -170,6 +184,8 @@ class Search:
         return bool(weights) and _elements(weights) >= _elements(inside)
 
     def _rivals(self, node: Node, found: dict[str, Node], key: str) -> list[str]:
+        if self._is_skorch and key == _SKORCH_KEYS[0]:
+            return []
         named = [other for other, held in found.items() if held is not found[key]]
         inside = tuple(f"{other}." for other in found)
         others = [
@@ -178,6 +194,5 @@ class Search:
         own = (k for k, v in values_of(entries(node)).items() if tensor_in(v) is not None)
         return named + others + [""] * any("." in k and bool(WEIGHT_NAME.search(k)) for k in own)
 
-
-def _may_be_chosen(key: str, held: Node) -> bool:
-    return key in (*_WRAPPER_KEYS, *_SKORCH_KEYS) and (key != "ema" or is_whole_module(held))
+    def _may_be_chosen(self, key: str, held: Node) -> bool:
+        return key in self._keys and (key != "ema" or is_whole_module(held))

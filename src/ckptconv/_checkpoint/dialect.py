@@ -14,6 +14,7 @@ from .._tables import dtypes, limits
 from .._tables.dtypes import DType
 from . import inline
 from .checkpoint import Checkpoint
+from .model import Wanted
 from .structure import device_of, fields, tensor_in
 from .tensors import StoragelessTensor, Subclassed, Tensor, dimensions
 
@@ -45,13 +46,14 @@ class Context(NamedTuple):
     files: Files
     budget: limits.Budget
     open: Callable[[Blob, Context], Checkpoint]
+    wanted: Wanted
     depth: int = 0
 
     def open_nested(self, blob: Blob) -> Checkpoint:
         if self.depth >= limits.NESTED_CONTAINERS:
             raise limits.exceeded(f"it has more than {self.depth} containers inside each other")
         self.budget.spend(steps=100)
-        return self.open(blob, self._replace(depth=self.depth + 1))
+        return self.open(blob, self._replace(depth=self.depth + 1, wanted=Wanted()))
 
 
 def storage_type(node: Node) -> tuple[DType, bool]:

@@ -68,7 +68,7 @@ def _array_parts(node: Node) -> tuple[Node, Node, bool, Node] | None:
     state = state_of(node)
     if node.name.endswith("._reconstruct") and type(state) is Tuple and len(state) == 5:
         return state[1], state[2], state[3] is True, state[4]
-    if node.name.endswith("._frombuffer") and len(node.args) == 4:
+    if node.name.endswith("._frombuffer") and len(node.args) in (4, 5):
         return node.args[2], node.args[1], text_of(node.args[3]) == "F", node.args[0]
     return None
 
@@ -114,7 +114,7 @@ def tensor_from_array(node: Node, dtype: DType, location: str, files: Files) -> 
     parts, stored = _array_parts(node), array_dtype(node)
     blob = bytes_of(parts[3], files) if parts else None
     if parts is None or stored is None or blob is None:
-        raise unsupported("a device tensor's data is not a plain numpy array")
+        raise unsupported("a tensor's data is not a plain numpy array")
     shape, big_endian = dimensions(parts[0]), _is_big_endian(parts[1])
     if blob.size != math.prod(shape) * stored.size:
         raise damaged("a numpy array's data does not match its shape")
@@ -125,7 +125,20 @@ def tensor_from_array(node: Node, dtype: DType, location: str, files: Files) -> 
     storage = Storage(dtype, blob.size, location, blob)
     storage.big_endian = big_endian
     storage.untyped = dtype.storage is None
-    return Tensor(storage, 0, shape, row_major(shape[::-1])[::-1] if parts[2] else row_major(shape))
+    stride = row_major(shape[::-1])[::-1] if parts[2] else row_major(shape)
+    axes = _axis_order(node, len(shape))
+    return Tensor(storage, 0, [shape[axis] for axis in axes], [stride[axis] for axis in axes])
+
+
+def _axis_order(node: Node, count: int) -> tuple[int, ...]:
+    """From numpy 2.3, protocol 5 saves a transposed array as it lies in memory."""
+    is_transposed = (
+        len(node.args) == 5 and text_of(node.args[3]) == "K" and node.args[4] is not None
+    )
+    axes = dimensions(node.args[4]) if is_transposed else tuple(range(count))
+    if sorted(axes) != list(range(count)):
+        raise damaged("a numpy array's axes do not match its shape")
+    return axes
 
 
 def _recast(blob: Blob, source: DType, target: DType) -> Iterator[bytes]:

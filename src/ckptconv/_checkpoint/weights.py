@@ -42,7 +42,7 @@ class Weights:
     path: str  # where they were found
     tensors: dict[str, AnyTensor] = field(default_factory=dict)
     rivals: list[str] = field(default_factory=list)  # other places that could have been meant
-    merged: list[str] = field(default_factory=list)  # several networks, of which none was chosen
+    merged: list[str] = field(default_factory=list)  # networks that keep their paths as prefixes
     uncertain: list[str] = field(default_factory=list)  # objects whose code shapes their keys
     other_values: list[str] = field(default_factory=list)  # passed over, and not tensors
 
@@ -56,9 +56,8 @@ class Weights:
 
 
 def find_weights(
-    root: Node, path: str, budget: limits.Budget, script: ScriptFields, descend: bool = True
+    root: Node, path: str, search: Search, script: ScriptFields, descend: bool = True
 ) -> Weights:
-    search = Search(root, budget)
     place = search.choose(path) if descend else Place(path, search.opened(root), [], [])
     weights, node = Weights(place.path, rivals=place.rivals), place.node
     weights.other_values += place.passed_over
@@ -70,7 +69,7 @@ def find_weights(
     else:
         _add_every_tensor(weights, node, search, leave_optimizers=descend)
         networks = search.networks(node) if descend else []
-        weights.merged = [join(place.path, name) for name in networks if len(networks) > 1]
+        weights.merged = [join(place.path, name) for name in networks]
     if module_versions(node) is not None:
         weights.other_values.append(join(place.path, "_metadata"))
     return weights

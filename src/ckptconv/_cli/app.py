@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import _api
 from .._errors import CheckpointError, bad_option
 from .._options import Options, as_path, byte_size, dtype_name, patterns
 from .._version import __version__
@@ -33,7 +32,9 @@ def _path(name: str, about: str) -> Any:
     return typer.Argument(metavar=name, help=about)
 
 
-Sources = Annotated[list[str], _path("SOURCE...", "Checkpoints, or folders to search for them.")]
+Sources = Annotated[
+    list[str], _path("SOURCE...", "Checkpoints, models, folders to search, or hf://owner/name.")
+]
 Target = Annotated[
     str, _option("--target", value="mps|cpu", about="Where the file must load.", group=COMMON)
 ]
@@ -69,7 +70,7 @@ def convert(
         _option(
             "--output",
             "-o",
-            value="FILE",
+            value="PATH",
             about="Where to write. Default: NAME.mps.pt.",
             group=COMMON,
         ),
@@ -111,6 +112,18 @@ def convert(
             group=CONTENTS,
         ),
     ] = False,
+    variant: Annotated[
+        str | None,
+        _option(value="NAME", about="Keep one variant of a model, such as fp16.", group=CONTENTS),
+    ] = None,
+    tied: Annotated[
+        str,
+        _option(value="all|once", about="Under which names a tied weight goes.", group=CONTENTS),
+    ] = "all",
+    rename: Annotated[
+        list[str] | None,
+        _option(value="OLD=NEW", about="Rename keys; * is carried (repeatable).", group=CONTENTS),
+    ] = None,
     on_overflow: Annotated[
         str,
         _option(
@@ -154,12 +167,11 @@ def convert(
     from .._operations import convert as operation
     from .._operations.destination import Destination, choose_destination
     from .._operations.protection import ProtectedSources
-    from .._trees.source import Source
 
     printer = Printer(as_json, quiet)
     with printer.failures(None if len(sources) > 1 else sources[0]):
-        given = [*map(Source.named, sources)]
-        many = batch.is_batch(given)
+        given = [*map(printer.source, sources)]
+        many = batch.is_batch(given, has_output=output is not None)
         options = Options(
             target=target,
             format=format,
@@ -173,14 +185,17 @@ def convert(
             keep=patterns(keep),
             register_buffers=register_buffers,
             max_shard_size=byte_size(max_shard_size),
+            variant=variant,
+            tied=tied,
+            rename=patterns(rename),
         )
         top = None if out_dir is None else as_path(out_dir)
         record = not no_report if report is None else as_path(report)
-        found = batch.find_sources(given, top)
+        found = batch.find_sources(given, top) if many else [batch.Found(given[0])]
         if many and (output is not None or report):
             raise bad_option(
-                "-o and --report take one source, and a folder without a shard index is searched "
-                "for many. Name one file, or use --out-dir."
+                "-o and --report take one source, and a folder is searched for many unless it is a "
+                "model, with a config.json or the like. Name one file, or use --out-dir."
             )
         if report and no_report:
             raise bad_option("Give --report or --no-report, not both.")
@@ -222,7 +237,7 @@ def check(
 
     printer = Printer(as_json, quiet)
     with printer.failures(None if len(sources) > 1 else sources[0]):
-        given = [*map(Source.named, sources)]
+        given = [*map(printer.source, sources)]
         many = batch.is_batch(given)
         options = Options(target)
         found = [item.source for item in batch.find_sources(given)]
@@ -242,11 +257,12 @@ def inspect(
     quiet: Quiet = False,
 ) -> None:
     """Show what a file holds, and what loading it would import."""
+    from .._operations import inspect as operation
     from .result_text import inspection_text
 
     printer = Printer(as_json, quiet)
     with printer.failures(source):
-        result = _api.inspect(source, depth=depth)
+        result = operation.inspect(printer.source(source), depth)
     printer.result(result.to_json, inspection_text(result, everything))
 
 
@@ -263,11 +279,12 @@ def diff(
 
     Exits 0 when they are the same, 1 when they differ, and 2 on failure.
     """
+    from .._operations import diff as operation
     from .result_text import diff_text
 
     printer = Printer(as_json, quiet)
     try:
-        result = _api.diff(a, b, atol=atol, rtol=rtol)
+        result = operation.diff(printer.source(a), printer.source(b), atol, rtol)
     except CheckpointError as error:
         printer.error(b if b and b in error.message else a, error)
         raise typer.Exit(2) from None

@@ -8,14 +8,17 @@ from pathlib import Path
 
 from .._report import Change, Report, Snippet
 from .._tables.findings import CHANGES
+from .._tables.formats import LEGACY
 from .findings_text import findings_text
 from .terminal import Line, count, size, some, table
 
 _ROWS = 5
+_LABELS = {"prefix": "prefix removed", "rename": "renamed"}
 _NO_TENSORS = (
     "It holds no tensors. If you expected a model's weights, they are in another file or were "
     "left out; `ckptconv inspect` shows what is here."
 )
+_ARRAYS = " If its numpy arrays are the weights, --format safetensors takes them."
 _ALWAYS_THERE = ("torch.", "numpy.", "builtins.", "collections.", "copyreg.", "pathlib.")
 
 
@@ -34,7 +37,7 @@ def _dtype_rows(changes: list[Change]) -> list[Line]:
 def _changes(changes: list[Change]) -> Iterator[Line]:
     groups: dict[tuple[str, str], list[Change]] = {}
     for change in changes:
-        label = "prefix removed" if change.kind == "prefix" else f"{change.from_} -> {change.to}"
+        label = _LABELS.get(change.kind) or f"{change.from_} -> {change.to}"
         groups.setdefault((change.kind, label), []).append(change)
     for (kind, label), group in list(groups.items())[:12]:
         if kind == "dtype":
@@ -78,7 +81,10 @@ def _body(report: Report, title: str) -> Iterator[Line]:
     elif report.convertible and report.tensors:
         yield from (Line(), _nothing_to_fix(report))
     if not report.tensors:
-        yield from (Line(), Line(_NO_TENSORS, wrap=0))
+        has_arrays = any(
+            name.endswith(("._reconstruct", "._frombuffer")) for name in report.imports
+        )
+        yield from (Line(), Line(_NO_TENSORS + (_ARRAYS if has_arrays else ""), wrap=0))
     if report.selected not in (None, ".") or report.omitted:
         yield Line()
     if report.selected not in (None, "."):
@@ -118,7 +124,8 @@ def _loading(snippet: Snippet) -> Iterator[Line]:
     """Not indented, because Python would refuse that when it is pasted."""
     if snippet.remark:
         yield Line(snippet.remark, wrap=0)
-    yield from (Line(), Line(head="Load it with:"))
+    if snippet.lines:
+        yield from (Line(), Line(head="Load it with:"))
     yield from (Line(code, wrap=None) for code in snippet.lines)
 
 
@@ -128,6 +135,15 @@ def check_text(report: Report) -> Iterator[Line]:
     yield from _body(report, "Needs:")
     if needs := list(_needs(report)):
         yield from (Line(), *needs)
+    if (
+        report.ready
+        and not (report.weights_only or report.imports)
+        and report.source_format == LEGACY.name
+    ):
+        yield Line(
+            "That is only because of its age: `ckptconv convert` writes one that loads by default.",
+            wrap=0,
+        )
     if report.convertible and not report.ready:
         command = f"ckptconv convert {shlex.quote(report.source)} --target {report.target}"
         yield from (Line(), Line("To fix it:"), Line(f"  {command}", wrap=None))

@@ -27,7 +27,7 @@ def _tree_rows(tree: list[TreeRow], everything: bool) -> Iterator[list[str]]:
         label = row.path
         if parents:
             parents[-1] = parents[-1][0], parents[-1][1] + 1
-            label = label.removeprefix(parents[-1][0]).removeprefix(".")
+            label = label.removeprefix(parents[-1][0]).removeprefix(".").removeprefix(":")
         if everything or all(seen <= _SIBLINGS for _, seen in parents):
             yield ["  " * row.depth + label, row.summary]
         parents.append((row.path, 0))

@@ -16,7 +16,7 @@ import typer
 
 from .._errors import CheckpointError, NotReady
 from .._report import Finding, Report
-from .._tables.findings import NOTE, SEVERITIES
+from .._tables.findings import FINDINGS, NOTE, SEVERITIES
 from . import terminal
 from .findings_text import findings_text
 from .report_text import summary_row
@@ -32,9 +32,18 @@ Outcome = Report | CheckpointError
 _FILES_PER_JOB = 24  # four threads with four sources each, the outputs, and some to spare
 
 
+def _tell(message: str) -> None:
+    terminal.show([Line(message)], sys.stderr)
+
+
 class Printer(NamedTuple):
     as_json: bool
     quiet: bool
+
+    def source(self, given: str) -> Source:
+        from .._trees.source import Source
+
+        return Source.named(given, None if self.quiet else _tell)
 
     def error(self, source: object, error: CheckpointError) -> None:
         if self.as_json:
@@ -68,6 +77,13 @@ class _Cancelled(BaseException):
     """Stops the other threads' conversions when the main thread is interrupted."""
 
 
+def _size(source: Source) -> int:
+    try:
+        return sum(stamp[0] for stamp in source.stamps().values())
+    except CheckpointError:
+        return 0  # its own task will report that
+
+
 class _Bar:
     """One bar for all the sources, in their own bytes."""
 
@@ -78,10 +94,15 @@ class _Bar:
         if visible and sys.stderr is not None and sys.stderr.isatty():
             from tqdm import tqdm
 
-            self._sizes = [sum(s[0] for s in t.source.stamps().values()) for t in tasks]
+            self._sizes = [_size(task.source) for task in tasks]
             self._shown = [0] * len(tasks)
             tqdm.set_lock(threading.RLock())  # its default lock starts a helper process on a Mac
-            self._bar = tqdm(total=sum(self._sizes), unit="B", unit_scale=True, leave=False)
+            delay = (
+                0 if all(task.source.is_local for task in tasks) else 0.1
+            )  # downloads come first
+            self._bar = tqdm(
+                total=sum(self._sizes), unit="B", unit_scale=True, leave=False, delay=delay
+            )
 
     def update(self, number: int, done: int, total: int) -> None:
         if self.cancelled:
@@ -175,7 +196,7 @@ def _serious(report: Report) -> list[Finding]:
     return [
         replace(f, path=report.source if f.path == "." else f"{report.source}:{f.path}")
         for f in report.findings
-        if f.severity != NOTE
+        if f.severity != NOTE or FINDINGS[f.code].in_batches
     ]
 
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from .._errors import ReadError, bad_option
-from .._readers import SUFFIXES, is_searched
+from .._readers import SUFFIXES, is_model, is_searched
 from .._streaming.atomic import PARTIAL, REPLACED
+from .._streaming.files import reading
+from .._tables.libraries import is_vocabulary
 from .._trees.source import Source
-from .._trees.tree import Kind
+from .._trees.tree import Entry, Kind, Tree
 from . import provenance
 from .destination import Destination, default_report
 from .protection import place
@@ -25,6 +29,7 @@ class Found(NamedTuple):
 
 def _search(folder: Source, skip: Path | None) -> Iterator[Found]:
     tree, to_enter = folder.tree(), set()
+    models = {"": folder if is_model(folder) else None}  # by folder, the outermost model around it
 
     def is_visible(name: str, base_name: str) -> bool:
         return (
@@ -35,19 +40,40 @@ def _search(folder: Source, skip: Path | None) -> Iterator[Found]:
         )
 
     for entry in tree.walk(enter=lambda name: name in to_enter):
-        found = Found(folder.inside(entry.name), Path(entry.name).parent)
+        model = models[posixpath.dirname(entry.name)]
+        found = Found(folder.inside(entry.name, model), Path(entry.name).parent)
         if entry.kind is not Kind.FOLDER:
-            if entry.name.lower().endswith(_SUFFIXES) and not entry.base_name.startswith("."):
+            if entry.name.lower().endswith(_SUFFIXES) and not _is_something_else(entry, tree):
                 yield found
         elif is_visible(entry.name, entry.base_name):
             if is_searched(found.source):
                 to_enter.add(entry.name)
+                models[entry.name] = model or (found.source if is_model(found.source) else None)
             else:
                 yield found
 
 
-def is_batch(sources: Sequence[Source]) -> bool:
-    return len(sources) > 1 or is_searched(sources[0])
+def _is_something_else(entry: Entry, tree: Tree) -> bool:
+    """Hidden, or what only shares a checkpoint's suffix: a vocabulary, or OpenVINO's weights."""
+    name = entry.name
+    if entry.base_name.startswith("."):
+        return True
+    if name.endswith(".bin") and tree.has_file(f"{name[:-3]}xml") and "openvino" in name:
+        return True
+    if not name.lower().endswith(".model") or entry.kind is not Kind.FILE:
+        return False
+    with suppress(ReadError), reading() as files:
+        head = entry.open(files).read(0, 4)
+        # A SentencePiece vocabulary starts with the byte of a new line.
+        return head[:1] == b"\n" or (is_vocabulary(name) and not head.startswith((b"PK", b"\x80")))
+    return False
+
+
+def is_batch(sources: Sequence[Source], has_output: bool = False) -> bool:
+    """With -o, a model's folder is one source."""
+    return len(sources) > 1 or (
+        is_searched(sources[0]) and not (has_output and is_model(sources[0]))
+    )
 
 
 def find_sources(sources: Sequence[Source], out_dir: Path | None = None) -> list[Found]:
@@ -90,6 +116,8 @@ def assign(
 
 def _is_earlier_output(item: Found, outputs: dict[Path, Found]) -> bool:
     """By its report, or by being what its neighbour would be converted to."""
+    if not item.source.is_local:
+        return False
     path = item.source.path
     ours = provenance.made_output(provenance.read_report(default_report(path)), path)
     maker = outputs.get(place(path), item)

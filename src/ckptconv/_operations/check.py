@@ -11,8 +11,8 @@ from .steps import opened
 
 @collector_paused()
 def check(source: Source, options: Options) -> Report:
-    with opened(source, options) as work:
-        for conversion in work.conversions:
+    with opened(source, options, wants_data=False) as work:
+        for conversion in work.parts:
             conversion.only_checks = True
         work.run_passes()
         work.files.confirm_unchanged()

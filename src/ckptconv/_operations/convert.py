@@ -49,27 +49,35 @@ def convert(
         earlier.written, earlier.up_to_date = False, True
         return earlier
 
-    with opened(source, job.options, destination.writer) as work, ExitStack() as stack:
-        if len(work.files.opened) > 1:  # a shard may be a link to a file elsewhere
+    with (
+        opened(source, job.options, destination.writer, destination.whole) as work,
+        ExitStack() as stack,
+    ):
+        if (
+            len(work.files.opened) > 1 or not source.is_local
+        ):  # a shard may be a link to a file elsewhere
             for file in work.files.opened:
                 protected.add_file(file.path)
             protected.check(destination)
         with write_errors(destination.path), folder_lock(destination.path.parent):
             provenance.check_replaceable(destination, run, job.force)
         work.run_passes()
-        check_output_name(work.conversions[0], destination.path)
+        check_output_name(work, destination.path)
         work.plan()
         _check_before_writing(work, job)
         staged = None if job.dry_run else stack.enter_context(Staged(destination.path))
-        work.stream(lambda file: staged.create(file.name) if staged else nullcontext(), progress)
-        if staged is not None:
-            _check_written(work, staged.path, job)
+        if staged is None:
+            work.stream(lambda _: nullcontext(), progress)
+        else:
+            _write(work, staged, job, progress)
         report = work.report()
         report.output = str(destination.path)
         report._snippet = snippet_for(work, report, destination.path)
         if staged is None:
             return report
 
+        if work.model.packing is not None:
+            report.output_size = staged.path.stat().st_size
         staged.sync()  # the slow part of the commit, which need not keep others waiting
         work.files.confirm_unchanged()
         report.written, report.verified = True, job.verify
@@ -99,17 +107,34 @@ def _bytes_to_verify(planned: OutputFile) -> int:
     return own + sum(_bytes_to_verify(inner) for _, inner in planned.embedded)
 
 
-def _check_written(work: Work, path: Path, job: Job) -> None:
+def _write(work: Work, staged: Staged, job: Job, progress: Progress | None) -> None:
+    if work.model.packing is None:
+        work.stream(lambda file: staged.create(file.name), progress)
+        _check_written(work, staged.path, job, {})
+        return
+    from .._writers.packing import pack
+
+    # The engine needs files that it can seek in. They are numbered, as a name could lead anywhere.
+    numbers = {file.name: str(number) for number, file in enumerate(work.output)}
+    with Staged(staged.final) as members:
+        work.stream(lambda file: members.create(numbers[file.name]), progress)
+        _check_written(work, members.path, job, numbers)
+        with staged.create() as archive:
+            pack(work.model.packing, lambda name: members.path / numbers[name], archive)
+
+
+def _check_written(work: Work, top: Path, job: Job, staged_as: dict[str, str]) -> None:
     ready, untried = not work.blocked, []
     for file in work.output:
+        path = top / staged_as.get(file.name, file.name)
         if file.check is not None:
-            file.check(path / file.name)
+            file.check(path)
         if job.verify and file.format is not None:
             from .._runtime.verify import verify
 
-            untried += verify(path / file.name, file, job.options, ready)
+            untried += verify(path, file, job.options, ready)
     for name in untried:
-        work.conversions[0].find(
+        work.find(
             "mps-not-tried",
             name,
             "The values were verified on the CPU, but this Mac's GPU could not make room for them.",

@@ -12,6 +12,7 @@ from .._checkpoint.walk import Walk
 from .._checkpoint.weights import unquoted
 from .._errors import OptionError, ReadError, bad_option
 from .._options import Options
+from .._passes.arrays import make_tensors
 from .._passes.conversion import Conversion
 from .._passes.state_dict import weights_of
 from .._pickles.nodes import Global
@@ -58,8 +59,41 @@ def _is_flat(conversion: Conversion) -> bool:
     return items is not None and all(tensor_in(value) is not None for value in items[1::2])
 
 
+def _pairs(
+    a: list[Conversion], b: list[Conversion]
+) -> list[tuple[Conversion | None, Conversion | None]]:
+    """The same weights may have another file's name on each side."""
+
+    def identity(conversion: Conversion) -> object:
+        part = conversion.part
+        return part.weights.identity if part.weights else part.name.removeprefix("./")
+
+    left, right = ({identity(each): each for each in side} for side in (a, b))
+    first_a, first_b = identity(a[0]), identity(b[0])
+    if first_a not in right and first_b not in left and not (a[0].part.label or b[0].part.label):
+        right[first_a] = right.pop(first_b)
+    return [(left.get(key), right.get(key)) for key in left | right]
+
+
+def _name_all(a: list[Conversion], b: list[Conversion], result: Diff) -> list[dict[str, AnyTensor]]:
+    sides: list[dict[str, AnyTensor]] = [{}, {}]
+    for left, right in _pairs(a, b):
+        if left is not None and right is not None:
+            named = _name_tensors(left, right, result)
+        else:
+            named = [_by_path(each) if each else {} for each in (left, right)]
+        owner = left or right
+        assert owner is not None
+        for side, tensors in zip(sides, named, strict=True):
+            side |= {owner.address(path): tensor for path, tensor in tensors.items()}
+    return sides
+
+
 def _name_tensors(a: Conversion, b: Conversion, result: Diff) -> list[dict[str, AnyTensor]]:
     """A whole checkpoint is compared with a state dict through its own state dict."""
+    if bool(a.inventory.tensors) != bool(b.inventory.tensors):
+        make_tensors(a)
+        make_tensors(b)
     named = [_by_path(a), _by_path(b)]
     if _is_flat(a) == _is_flat(b) or named[0].keys() == named[1].keys():
         return named
@@ -103,16 +137,16 @@ def diff(a: Source, b: Source, atol: float, rtol: float) -> Diff:
         for source in (a, b):
             with _blaming(source):
                 work = stack.enter_context(opened(source, Options()))
-                (conversion,), files = work.conversions, work.files
-                dense = [t for t in conversion.inventory.tensors if type(t) is Tensor]
+                files = work.files
+                dense = [t for c in work.parts for t in c.inventory.tensors if type(t) is Tensor]
                 size = sum(math.prod(t.shape) * t.dtype.size for t in dense)
                 limits.check_growth(
                     "through shared or repeated data, its tensors", size, files.size
                 )
                 for tensor in dense:
                     tensor.storage.blob.verify()
-            sides.append((conversion, files))
-        left, right = _name_tensors(sides[0][0], sides[1][0], result)
+            sides.append((work.parts, files))
+        left, right = _name_all(sides[0][0], sides[1][0], result)
         result.added = [path for path in right if path not in left]
         result.removed = [path for path in left if path not in right]
         for path in filter(right.__contains__, left):

@@ -24,7 +24,8 @@ from .steps import opened
 _TREE_ROWS = 100_000
 
 
-def _info(tensor: AnyTensor, paths: list[str]) -> TensorInfo:
+def _info(conversion: Conversion, tensor: AnyTensor, paths: list[str]) -> TensorInfo:
+    paths = list(map(conversion.address, paths)) if conversion.part.label else paths
     size = math.prod(tensor.shape) * tensor.dtype.size if type(tensor) is Tensor else 0
     name, aliases = tensor.dtype.name, tuple(paths[1:])
     return TensorInfo(paths[0], name, tensor.shape, tensor.location, tensor.layout, size, aliases)
@@ -68,7 +69,9 @@ def _tree(conversion: Conversion, depth: int) -> list[TreeRow]:
     for site in Walk(roots(conversion.checkpoint), conversion.budget, scalars=True, enter=enter):
         hidden = site.role is Role.KEY or (site.role is Role.INNER and site.parent is not None)
         if not hidden and not _is_bookkeeping(site):
-            rows.append(TreeRow(shown(site.path), site.depth, _summary(site.node)))
+            rows.append(
+                TreeRow(shown(conversion.address(site.path)), site.depth, _summary(site.node))
+            )
         if len(rows) >= _TREE_ROWS:
             break
     return rows
@@ -77,11 +80,11 @@ def _tree(conversion: Conversion, depth: int) -> list[TreeRow]:
 def inspect(source: Source, depth: int) -> Inspection:
     if depth < 0:
         raise bad_option("--depth cannot be negative. Use 0 or more.")
-    with opened(source, Options()) as work:
+    with opened(source, Options(), wants_data=False) as work:
         tensors, tree = [], []
-        for conversion in work.conversions:
+        for conversion in work.parts:
             report_source(conversion)
-            tensors += [_info(*item) for item in conversion.inventory.tensors.items()]
+            tensors += [_info(conversion, *item) for item in conversion.inventory.tensors.items()]
             tree += _tree(conversion, depth)
         work.files.confirm_unchanged()
         return Inspection(
@@ -92,8 +95,8 @@ def inspect(source: Source, depth: int) -> Inspection:
             dtypes=dict(Counter(info.dtype for info in tensors)),
             devices=dict(Counter(info.device for info in tensors)),
             tree=tree,
-            findings=work.findings,
+            findings=work.all_findings,
             imports=beyond_safe(work.imports),
             weights_only=work.weights_only,
-            metadata=work.conversions[0].checkpoint.metadata,
+            metadata=work.parts[0].checkpoint.metadata,
         )

@@ -25,8 +25,8 @@ def load(source: Source, device: torch.device, options: Options, weights_only: b
     with write_errors(scratch):
         file = tempfile.TemporaryFile()  # noqa: SIM115
     with file:
-        with opened(source, options, PT) as work:
-            for conversion in work.conversions:
+        with opened(source, options, PT, whole=False) as work:
+            for conversion in work.parts:
                 conversion.device, conversion.trusted = str(device), not weights_only
             work.run_passes()
             work.plan()
@@ -36,7 +36,7 @@ def load(source: Source, device: torch.device, options: Options, weights_only: b
             with write_errors(scratch):
                 work.stream(lambda _: nullcontext(file))
                 file.seek(0)
-        for finding in work.findings:
+        for finding in work.all_findings:
             if FINDINGS[finding.code].warns_on_load:
                 warnings.warn(f"{finding.path}: {finding.message}", stacklevel=3)
         return torch_load(file, output, device, weights_only)

@@ -25,7 +25,7 @@ class ProtectedSources:
         self._places: dict[Path, Path] = {}
         self._folders: dict[Path, Path] = {}
         self._inodes: dict[tuple[int, int], Path] = {}
-        for source in sources:
+        for source in (source for source in sources if source.is_local):
             self._add_place(source.whole, source.path)
             # In a batch, another source's output may be written before this one is opened.
             for file in source.own_files():

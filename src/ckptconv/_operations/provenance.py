@@ -21,7 +21,8 @@ def describe_run(source: Source, destination: Destination, options: Options) -> 
     """What must be the same for an output to be up to date. Paths are relative to the output."""
     where = source.location
     try:
-        where = os.path.relpath(where, os.path.realpath(destination.path.parent))
+        if source.is_local:
+            where = os.path.relpath(where, os.path.realpath(destination.path.parent))
     except ValueError:  # on another Windows drive
         where = os.path.normpath(where)
     run = {"version": __version__, "source": where, "source_files": source.stamps()}

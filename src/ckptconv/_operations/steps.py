@@ -7,95 +7,93 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
-from typing import IO
+from dataclasses import dataclass, field, replace
+from typing import IO, TypeVar
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.imports import beyond_safe
-from .._checkpoint.inventory import Inventory
-from .._checkpoint.model import Model
-from .._checkpoint.tensors import Tensor
+from .._checkpoint.model import Wanted
 from .._errors import NotReady
 from .._options import Options
-from .._passes import PASSES
-from .._passes.conversion import Conversion
+from .._passes import PASSES, WHOLE_PASSES
+from .._passes.conversion import Conversion, WholeConversion
 from .._passes.losses import report_losses
 from .._readers import read_source
-from .._readers.embedded import open_embedded
-from .._report import Finding, Report
+from .._report import Change, Finding, Report
 from .._streaming.engine import write_sections
-from .._streaming.files import Files, reading
+from .._streaming.files import reading
 from .._streaming.sections import Stream, size_of
 from .._tables import limits
 from .._tables.findings import BLOCKER, SEVERITIES
 from .._tables.formats import Format
 from .._trees.source import Source
-from .._writers import settle_writer, writer_for_flag
+from .._writers.whole import copy_of, part_name
 from .._writers.writer import Contents, OutputFile, Writer
 from .collector import collector_paused
+from .parts import add_parts
 
+_Item = TypeVar("_Item", Change, Finding)
 Progress = Callable[[int, int], None]
 Opener = Callable[[OutputFile], AbstractContextManager[IO[bytes] | None]]
 
 
 @contextmanager
-def opened(source: Source, options: Options, writer: Writer | None = None) -> Iterator[Work]:
-    """Parse the source. Without a `writer`, the output would be of the source's own kind."""
-    with collector_paused(), reading() as files:
-        model, context = read_source(source, files)
-        if writer is None and model.format.is_folder:
-            writer = writer_for_flag("pt", is_folder=True)
-        work = Work(source, options, files, model, [part.checkpoint for part in model.parts])
-        for part in model.parts:
-            inventory = open_embedded(part.checkpoint, context)
-            _name_tensors(inventory)
-            own = settle_writer(writer, part.checkpoint.format, options.state_dict)
-            work.conversions.append(
-                Conversion(source, model, part, options, own, files, context.budget, inventory)
-            )
+def opened(
+    source: Source,
+    options: Options,
+    writer: Writer | None = None,
+    whole: bool | None = None,
+    wants_data: bool = True,
+) -> Iterator[Work]:
+    """Parse the source. Without a `writer`, the output would be of the source's own kind.
+
+    `whole` says whether the output is a whole model. It is None where there will be no output.
+    """
+    with collector_paused(), reading(wants_data) as files:
+        model, context = read_source(source, files, Wanted(whole, options.variant, options.drop))
+        work = Work(source, model, options, files, as_read=[p.checkpoint for p in model.parts])
+        add_parts(work, context, writer, writes=whole is not None)
         yield work
+        if wants_data:
+            source.finished()
 
 
-def _name_tensors(inventory: Inventory) -> None:
-    """So that an error in reading one can say which it was."""
-    for tensor, paths in inventory.tensors.items():
-        if type(tensor) is Tensor:
-            tensor.path, checksum = paths[0], tensor.storage.blob.checksum
-            if checksum is not None and checksum.size == tensor.storage.size:
-                checksum.tensor = checksum.tensor or paths[0]
-
-
-@dataclass
-class Work:
+@dataclass(kw_only=True)
+class Work(WholeConversion):
     """A source's parts on their way to one output and one report."""
 
-    source: Source
-    options: Options
-    files: Files
-    model: Model
     as_read: list[Checkpoint]
-    conversions: list[Conversion] = field(default_factory=list)
     output_format: Format | None = None
     output: list[OutputFile] = field(default_factory=list)
 
     def run_passes(self) -> None:
-        for conversion in self.conversions:
-            for run in PASSES:
+        for run in PASSES:
+            for conversion in self.parts:
                 run(conversion)
+        for run_whole in WHOLE_PASSES:
+            run_whole(self)
 
     def plan(self) -> None:
-        self.output_format = self.conversions[0].writer.format
-        copied = self.model.files if self.output_format.is_folder else {}
-        named = {name: OutputFile([Stream(blob)], name) for name, blob in copied.items()}
-        for each in self.conversions:
-            tensors, shards = each.inventory.tensors, each.part.shards
-            contents = Contents(
-                each.checkpoint, tensors, self.options, each.reshapes, shards, self.files
-            )
-            named |= {file.name: file for file in each.writer.plan(contents)}
-        self.output = list(named.values())
+        model = self.model
+        self.output_format = model.format if model.is_whole else self.parts[0].writer.format
+        for name, blob in model.files.items() if model.is_whole else ():
+            blob.fetch()
+            self.output.append(OutputFile([Stream(blob)], name))
+        for conversion in self.parts:
+            self.output += self._plan_part(conversion)
         what = "through shared or repeated data, the output"
         limits.check_growth(what, self.output_size, self.files.size)
+
+    def _plan_part(self, each: Conversion) -> list[OutputFile]:
+        part, tensors = each.part, each.inventory.tensors
+        is_untouched = not (tensors or each.changes or each.omitted or each.findings)
+        if self.model.is_whole and part.weights is None and is_untouched:
+            return [copy_of(part)]
+        contents = Contents(each.checkpoint, tensors, each.options, each.reshapes, part, self.files)
+        files = each.writer.plan(contents)
+        if self.model.is_whole and not each.writer.format.is_folder:
+            files[0].name = part_name(part, each.writer)
+        return files
 
     def stream(self, create: Opener, progress: Progress | None = None) -> None:
         """Some blockers show only now, so the caller keeps nothing until this has returned."""
@@ -112,7 +110,7 @@ class Work:
             with create(file) as handle:
                 write_sections(file.sections, handle, self.options.clamps, advance)
         self.files.confirm_unchanged()
-        for conversion in self.conversions:
+        for conversion in self.parts:
             report_losses(conversion)
         self.stop_if_blocked()
 
@@ -139,15 +137,17 @@ class Work:
         return sum(size_of(file.sections) for file in self.output)
 
     @property
-    def findings(self) -> list[Finding]:
-        return [finding for each in self.conversions for finding in each.findings]
+    def all_findings(self) -> list[Finding]:
+        own = (_addressed(each, finding) for each in self.parts for finding in each.findings)
+        return [*own, *self.findings]
 
     @property
     def blocked(self) -> bool:
-        return any(finding.severity == BLOCKER for finding in self.findings)
+        return any(f.severity == BLOCKER for notes in (self, *self.parts) for f in notes.findings)
 
     def report(self) -> Report:
-        changes = [change for each in self.conversions for change in each.changes]
+        changes = [_addressed(each, c) for each in self.parts for c in each.changes] + self.changes
+        omitted = [each.address(path) for each in self.parts for path in each.omitted]
         blocked = self.blocked
         return Report(
             source=str(self.source),
@@ -156,13 +156,24 @@ class Work:
             convertible=not blocked,
             source_format=self.model.format.name,
             output_format=self.output_format.name if self.output_format else None,
-            tensors=sum(len(each.inventory.tensors) for each in self.conversions),
-            selected=self.conversions[0].selected,
+            tensors=sum(len(each.inventory.tensors) for each in self.parts),
+            selected=self.parts[0].selected,
             changes=changes,
-            findings=sorted(self.findings, key=lambda finding: SEVERITIES.index(finding.severity)),
-            omitted=[path for each in self.conversions for path in each.omitted],
+            findings=sorted(
+                self.all_findings, key=lambda finding: SEVERITIES.index(finding.severity)
+            ),
+            omitted=omitted + self.omitted,
             imports=beyond_safe(self.imports),
             weights_only=self.weights_only,
             source_size=self.files.size,
             output_size=self.output_size if self.output_format else None,
         )
+
+
+def _addressed(conversion: Conversion, item: _Item) -> _Item:
+    if not conversion.part.label:
+        return item
+    item = replace(item, path=conversion.address(item.path))
+    if isinstance(item, Change):
+        item.aliases = tuple(map(conversion.address, item.aliases))
+    return item

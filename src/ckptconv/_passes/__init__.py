@@ -1,6 +1,7 @@
 """Edits to a checkpoint's description, and findings about it. No pass reads tensor data.
 
-Each pass is a function of a Conversion, and decides for itself whether it applies.
+Each pass is a function of a Conversion, and decides for itself whether it applies. All the parts
+of a model go through one pass before any goes through the next. WHOLE_PASSES come last.
 """
 
 from __future__ import annotations
@@ -9,16 +10,19 @@ from collections.abc import Callable
 
 from . import (
     archives,
+    arrays,
     buffers,
     cast,
     config,
     devices,
     drop,
     fx_code,
+    left_out,
     numpy_scalars,
     old_layers,
     optimizers,
     pieces,
+    rename,
     reshape,
     script,
     select,
@@ -27,22 +31,27 @@ from . import (
     state_dict,
     strip_prefix,
     target_rules,
+    tied,
     values,
     wrappers,
 )
-from .conversion import Conversion
+from .conversion import Conversion, WholeConversion
 
 PASSES: tuple[Callable[[Conversion], None], ...] = (
     # These need the whole source.
     source_warnings.report_source,
+    arrays.take_arrays_as_weights,
     pieces.find_part_of_model,
     spare.choose_spared,
+    spare.require_matches,
     strip_prefix.find_wrappers,
     # These cut content away, so that it cannot block what is kept.
     reshape.refuse_to_cut_code,
     drop.drop,
+    drop.require_matches,
     select.select,
     state_dict.extract_state_dict,
+    tied.keep_first_names,
     reshape.take_stock,
     strip_prefix.strip_prefix,
     # These edit what is left.
@@ -57,13 +66,18 @@ PASSES: tuple[Callable[[Conversion], None], ...] = (
     buffers.unregistered_tensors,
     script.rewrite_scripts,
     fx_code.rewrite_graph_modules,
+    strip_prefix.note_prefixes,
+    rename.rename,
+    rename.require_matches,
     archives.mark_changed,
     # These look at the result.
     target_rules.apply_target_rules,
     target_rules.note_numpy_arrays,
     pieces.find_missing_data,
     pieces.find_shards_of_tensors,
-    strip_prefix.note_prefixes,
-    config.update_config,
+)
+WHOLE_PASSES: tuple[Callable[[WholeConversion], None], ...] = (
+    left_out.list_left_out,
+    config.update_configs,
     config.check_config_beside,
 )

@@ -1,70 +1,90 @@
-"""The files beside a Hugging Face model's weights, whose config.json sets the dtype at loading."""
+"""A model's config.json sets the dtype at loading, so it must follow the cast."""
 
 from __future__ import annotations
 
-import itertools
 import json
+import posixpath
+from collections.abc import Iterator
 from typing import Any
 
-from .._errors import ReadError
-from .._readers.sharded import CONFIG, is_other_copy, read_json
+from .._readers.json_file import object_or_empty, read_json
+from .._readers.layout import has_library_stem
 from .._streaming.blobs import Blob
 from .._streaming.files import reading
-from .conversion import Conversion
+from .._tables.libraries import CONFIG
+from .._trees.tree import Kind
+from .conversion import Conversion, Notes, WholeConversion
+from .left_out import command_for_whole
+
+_Edit = tuple[str, str, str]  # the path, the old value and the new one
 
 
-def update_config(conversion: Conversion) -> None:
-    """For a sharded model that stays a folder."""
-    model = conversion.model
-    if not conversion.writer.format.is_folder:
-        return
-    conversion.omitted += model.left_out
-    for name in itertools.filterfalse(is_other_copy, model.left_out):
-        conversion.find(
-            "link-left-out",
-            name,
-            "This is a link out of the model's folder, or not a plain file, so it is not copied.",
+def update_configs(whole: WholeConversion) -> None:
+    """In an archive every other member keeps its bytes, so there it only warns."""
+    model = whole.model
+    for name in model.files if model.is_whole else ():
+        folder, base = posixpath.split(name)
+        if base != CONFIG:
+            continue
+        beside = [c for c in whole.parts if c.part.weights and c.part.weights.folder == folder]
+        config = (
+            read_json(model.files[name], name) if beside else object_or_empty(model.files[name])
         )
-    config = read_json(model.files[CONFIG], CONFIG) if CONFIG in model.files else {}
-    edits = _retype(config, conversion)
-    if edits:
-        model.files[CONFIG] = Blob.of(json.dumps(config, indent=2).encode() + b"\n")
+        edits = _retype(name, config, beside or whole.parts)
+        if model.packing is not None:
+            _warn(whole, edits, "The config in the archive", "Unpack the output, and ")
+        elif edits:
+            model.files[name] = as_json(config)
+            for edit in edits:
+                whole.change("config", *edit)
+
+
+def as_json(config: dict[str, Any]) -> Blob:
+    return Blob.of(json.dumps(config, indent=2).encode() + b"\n")
+
+
+def check_config_beside(whole: WholeConversion) -> None:
+    """A model's one file, converted as a file, leaves its config.json as it is."""
+    source = whole.source
+    if whole.model.format.is_folder or not has_library_stem(source.name):
+        return
+    with reading(wants_data=False) as files:
+        beside = source.beside(CONFIG, files)
+        config = object_or_empty(
+            beside.open(files) if beside and beside.kind is Kind.FILE else None
+        )
+    if edits := _retype(CONFIG, config, whole.parts):
+        first = f"Convert the whole model with `{command_for_whole(whole, source.folder)}`, or "
+        _warn(whole, edits, f"The {CONFIG} beside the source", first)
+
+
+def _warn(notes: Notes, edits: list[_Edit], subject: str, first: str) -> None:
     for path, old, new in edits:
-        conversion.change("config", path, old, new)
+        message = f"{subject} says {old}, so from_pretrained would cast back."
+        notes.find("config-dtype", path, message, first=first, dtype=new)
 
 
-def check_config_beside(conversion: Conversion) -> None:
-    """A model in one file is converted as a file, so its config.json stays as it is."""
-    source = conversion.source
-    if conversion.part.shards or not is_other_copy(source.name):
-        return
-    if (beside := source.beside(CONFIG)) is None:
-        return
-    try:
-        with reading() as files:
-            config = read_json(beside.open(files), CONFIG)
-    except ReadError:
-        return  # it is no concern of this conversion
-    for path, old, new in _retype(config, conversion):
-        conversion.find(
-            "config-dtype",
-            path,
-            f"The {CONFIG} beside the source says {old}, so from_pretrained would cast back.",
-            dtype=new,
-        )
-
-
-def _retype(config: dict[str, Any], conversion: Conversion) -> list[tuple[str, str, str]]:
-    """Returns the path, the old value and the new value of each edit."""
-    casts = {old.name: new.name for old, new in conversion.named_casts.items()}
-    edits, stack = [], [(f"{CONFIG}:", config)]
-    while stack:
-        path, section = stack.pop()
+def _retype(name: str, config: dict[str, Any], parts: list[Conversion]) -> list[_Edit]:
+    """Where --keep has spared all of the weights, only the target's casts apply."""
+    wanted = parts[0].options.wanted_dtype
+    is_cast = any(t.target is wanted for part in parts for t in part.inventory.tensors)
+    chosen = parts[0].named_casts if is_cast else parts[0].target.casts
+    casts = {old.name: new.name for old, new in chosen.items() if not old.is_float8}
+    edits = []
+    for path, section in _sections(f"{name}:", config):
         for key, value in section.items():
             old = value.removeprefix("torch.") if isinstance(value, str) else None
             if key in ("dtype", "torch_dtype") and old in casts:
                 section[key] = casts[old]
                 edits.append((path + key, old, casts[old]))
-            elif isinstance(value, dict) and key.endswith("config") and len(path) < 200:
-                stack.append((f"{path}{key}.", value))
     return edits
+
+
+def _sections(path: str, value: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The dtypes in a quantization's settings are not those of the weights."""
+    if isinstance(value, dict):
+        yield path, value
+    inside = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in inside:
+        if isinstance(item, dict | list) and "quantization" not in str(key) and len(path) < 200:
+            yield from _sections(f"{path}{key}.", item)

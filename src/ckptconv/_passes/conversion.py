@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.inventory import Inventory, shown
 from .._checkpoint.model import Model, Part
+from .._checkpoint.patterns import Matches
 from .._checkpoint.tensors import AnyTensor, Tensor
 from .._checkpoint.walk import Site
 from .._options import Options
@@ -21,9 +22,37 @@ from .._trees.source import Source
 from .._writers.writer import Writer
 
 
+@dataclass(kw_only=True)
+class Notes:
+    """What goes into the report."""
+
+    changes: list[Change] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    omitted: list[str] = field(default_factory=list)
+
+    def change(self, kind: str, path: str, old: str, new: str) -> None:
+        self.changes.append(Change(kind, shown(path), old, new))
+
+    def find(
+        self,
+        code: str,
+        path: str,
+        message: str,
+        /,
+        severity: str | None = None,
+        advice: str | None = None,
+        **blanks: str,
+    ) -> None:
+        """The severity and advice are by default those in FINDINGS, whose `blanks` are filled."""
+        usual = FINDINGS[code]
+        advice = advice or (usual.advice.format(**blanks) if blanks else usual.advice)
+        finding = Finding(code, severity or usual.severity, shown(path), message, advice)
+        self.findings.append(finding)
+
+
 @dataclass
-class Conversion:
-    """One part of a source, on its way to the output."""
+class Conversion(Notes):
+    """One part of a source, on its way to the output. Its paths lack the part's label."""
 
     source: Source
     model: Model
@@ -33,17 +62,16 @@ class Conversion:
     files: Files
     budget: Budget
     inventory: Inventory  # of what survives, under the source's paths
+    matches: Matches  # shared by all the parts
     device: str = "cpu"  # only `load` asks for another
     only_checks: bool = False
+    from_arrays: bool = False  # whether its tensors were numpy arrays
     trusted: bool = False  # whether it will be loaded with weights_only=False
     path: str = ""  # of the root, in the source
     selected: str | None = None
-    changes: list[Change] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    omitted: list[str] = field(default_factory=list)
     casts: list[tuple[Tensor, Change]] = field(default_factory=list)  # to be measured
     spared: dict[AnyTensor, str] = field(default_factory=dict)  # from --dtype, with the reason
-    wrapped: set[str] = field(default_factory=set)  # the paths of modules inside wrapper objects
+    wrapped: dict[str, bool] = field(default_factory=dict)  # by path, whether a wrapper holds it
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -76,21 +104,18 @@ class Conversion:
         if site.parent is None and site.path == self.path:
             self.checkpoint.pickles["data"].root = node
 
-    def change(self, kind: str, path: str, old: str, new: str) -> None:
-        self.changes.append(Change(kind, shown(path), old, new))
+    def address(self, path: str) -> str:
+        """A path as the user sees it, among those of the other parts."""
+        label = self.part.label
+        return path if not label else label if path in ("", ".") else f"{label}:{path}"
 
-    def find(
-        self,
-        code: str,
-        path: str,
-        message: str,
-        /,
-        severity: str | None = None,
-        advice: str | None = None,
-        **blanks: str,
-    ) -> None:
-        """The severity and advice are by default those in FINDINGS, whose `blanks` are filled."""
-        usual = FINDINGS[code]
-        advice = advice or (usual.advice.format(**blanks) if blanks else usual.advice)
-        finding = Finding(code, severity or usual.severity, shown(path), message, advice)
-        self.findings.append(finding)
+
+@dataclass
+class WholeConversion(Notes):
+    """A source with all its parts, once they have been through the passes."""
+
+    source: Source
+    model: Model
+    options: Options
+    files: Files
+    parts: list[Conversion] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .._checkpoint.patterns import covers, is_inside, matches
 from .._checkpoint.structure import (
     Role,
     attributes,
@@ -14,7 +15,6 @@ from .._checkpoint.walk import Site, Walk
 from .._errors import bad_option
 from .._pickles.nodes import Node, text_of
 from .conversion import Conversion
-from .patterns import covers, is_inside, matches, no_match
 
 
 def drop(conversion: Conversion) -> None:
@@ -38,14 +38,17 @@ def drop(conversion: Conversion) -> None:
     conversion.omitted += dict.fromkeys(omitted)
     for site in doomed:
         if site.role is Role.PARAMETER:
-            _forget_flat_weight(site)
+            _forget_flat_weight(conversion, site)
 
 
-def _forget_flat_weight(site: Site) -> None:
+def _forget_flat_weight(conversion: Conversion, site: Site) -> None:
     """An RNN keeps its parameters in a list too, where they would stay in the file."""
     flat = values_of(attributes(site.parent)).get("_flat_weights")
     if type(flat) is list:
         flat[:] = [None if tensor_in(item) is tensor_in(site.node) else item for item in flat]
+        if not conversion.flat:
+            message = "An RNN needs every one of its weights, so this one cannot run as it is."
+            conversion.find("missing-part", site.path, message, advice="Set it after loading.")
 
 
 def _paths_of(conversion: Conversion, doomed: list[Site]) -> list[str]:
@@ -60,7 +63,8 @@ def _paths_of(conversion: Conversion, doomed: list[Site]) -> list[str]:
 
 def _is_bookkeeping(site: Site) -> bool:
     name = text_of(site.holder[site.at - 1]) if site.role is Role.PLAIN else None
-    return name is not None and is_bookkeeping(name)
+    is_switch = name == "bias" and type(site.node) is bool  # an RNN's, which '*bias*' would hit
+    return name is not None and (is_switch or is_bookkeeping(name))
 
 
 def _is_rnn_list(site: Site) -> bool:
@@ -78,10 +82,10 @@ def _find(conversion: Conversion) -> list[Site]:
         if site.role in (Role.INNER, Role.KEY) or _is_bookkeeping(site):
             continue
         if len(paths) < 20_000:
-            paths.append(site.path)
+            paths.append(conversion.address(site.path))
         # In a flat state dict, `encoder` means the keys that begin with `encoder.`.
         test = covers if site.role is Role.ENTRY else matches
-        hits = [pattern for pattern in patterns if test(pattern, site.path)]
+        hits = [pattern for pattern in patterns if test(pattern, conversion.address(site.path))]
         used.update(hits)
         if not hits:
             continue
@@ -93,7 +97,9 @@ def _find(conversion: Conversion) -> list[Site]:
                 "would renumber the rest. Drop the whole list, or something inside the item."
             )
         doomed.append(site)
-    for pattern in patterns:
-        if pattern not in used:
-            raise no_match("--drop", pattern, paths)
+    conversion.matches.note("--drop", used | conversion.model.patterns_used, paths)
     return doomed
+
+
+def require_matches(conversion: Conversion) -> None:
+    conversion.matches.require("--drop", conversion.options.drop)

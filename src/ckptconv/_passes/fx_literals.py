@@ -31,6 +31,10 @@ def find_literals(code: str, casts: dict[DType, DType], device: str) -> list[Lit
         finder.visit(ast.parse(code.encode()), None)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return [Literal(1, 0, 0, "lines that are not plain Python", None)]
+    if re.search(r"\.view\((dtype ?= ?)?torch\.", code):  # it reads some tensor's bytes another way
+        finder.found = [
+            each if each.is_device else each._replace(new=None) for each in finder.found
+        ]
     return sorted(finder.found, key=lambda literal: literal[:2])
 
 

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from .._checkpoint.structure import entries, fields, members
-from .._checkpoint.walk import join
+import re
+
+from .._checkpoint.walk import Walk
 from .conversion import Conversion
+
+_SETTING = re.compile(r"(param_groups\..+|defaults)\.capturable$")
 
 
 def stop_capturing(conversion: Conversion) -> None:
     if conversion.device.startswith("cuda"):
         return
-    for site in conversion.inventory.param_groups:
-        groups = {join(site.path, str(number)): group for number, group in enumerate(site.node)}
-        groups[site.path.removesuffix("param_groups") + "defaults"] = members(site.parent).get(
-            "defaults"
-        )
-        for path, group in groups.items():
-            items = entries(group)
-            if items and (at := fields(items).get("capturable")) and items[at] is True:
-                items[at] = False
-                conversion.change(
-                    "attribute", join(path, "capturable"), "capturable=True", "capturable=False"
-                )
+    inventory = conversion.inventory
+    # A flattened state has no list of groups, but it does count its steps.
+    if not inventory.param_groups and not any(
+        p[0].endswith(".step") for p in inventory.tensors.values()
+    ):
+        return
+    for site in Walk(
+        {conversion.path: conversion.checkpoint.root}, conversion.budget, scalars=True
+    ):
+        if site.node is True and _SETTING.search(site.path):
+            conversion.replace(site, False)
+            conversion.change("attribute", site.path, "capturable=True", "capturable=False")

@@ -17,17 +17,17 @@ _PART = "This is one part of a model that was split over several devices."
 def find_missing_data(conversion: Conversion) -> None:
     """Like every blocker, these hold only for what is kept."""
     tensors = conversion.inventory.tensors
-    for tensor, paths in tensors.items():
-        if tensor.location == "meta":
-            conversion.find(
-                "no-data",
-                paths[0],
-                "This is a meta tensor: a shape with no values, as an offloaded layer has.",
-                None if pieces.WEIGHT_NAME.search(paths[0]) else WARNING,
-                how="Its maker must save it with every layer in memory.",
-            )
+    metas = {tensor: paths for tensor, paths in tensors.items() if tensor.location == "meta"}
+    for paths in metas.values():
+        conversion.find(
+            "no-data",
+            paths[0],
+            "This is a meta tensor: a shape with no values, as an offloaded layer has.",
+            None if len(metas) > 2 or re.search(pieces.LEARNED, paths[0]) else WARNING,
+            how="Its maker must save it with every layer in memory.",
+        )
     small = [(t.shape, p[0]) for t, p in tensors.items() if t.shape in ((0,), (1,))]
-    stubs = [path for shape, path in small if shape == (0,) and path.endswith("weight")]
+    stubs = [path for shape, path in small if shape == (0,) and f".{path}".endswith(".weight")]
     ones = [path for shape, path in small if shape == (1,) and path.endswith(".weight")]
     if len(ones) >= 4 and all(len(tensor.shape) < 2 for tensor in tensors):
         stubs += ones  # DeepSpeed's early placeholders had one element
@@ -54,9 +54,17 @@ def find_shards_of_tensors(conversion: Conversion) -> None:
                 "FSDP has flattened several weights into this, and it may be one device's share."
             )
             conversion.find("one-rank", paths[0], message, WARNING, how=pieces.BY_TORCH)
-    if pieces.SHARDING_METADATA in conversion.checkpoint.metadata:
+    if (layout := conversion.checkpoint.metadata.get(pieces.SHARDING_METADATA)) is not None:
+        _report_sharding(conversion, layout)
+
+
+def _report_sharding(conversion: Conversion, layout: str) -> None:
+    """torch marks whole files too. In the first device's share, as in those, no offset shows."""
+    name = (conversion.part.name or conversion.source.name).rpartition("/")[2]
+    is_whole = conversion.part.shards is not None or re.match(r"model(-\d+-of-\d+)?\.", name)
+    if not is_whole or re.search(r'"saved_offsets": *\[[0, ]*[1-9]', layout):
         message = "This file holds one device's share of a distributed checkpoint."
-        conversion.find("one-rank", "", message, how=pieces.BY_TORCH)
+        conversion.find("one-rank", "", message, how=pieces.BY_CONSOLIDATING)
 
 
 def _report_dtensor(conversion: Conversion, path: str, node: Subclassed) -> None:
@@ -108,6 +116,7 @@ def _is_named_as_a_part(conversion: Conversion) -> bool:
         if match := re.search(f"{pattern}$", name):
             start, end = name[: match.start(1)], name[match.end(1) :]
             first, second = (f"../{start}{n:0{len(match[1])}}{end}" for n in (0, 1))
-            if (is_distinct and int(match[1])) or (source.beside(first) and source.beside(second)):
+            has_others = all(source.beside(other, conversion.files) for other in (first, second))
+            if has_others or (is_distinct and int(match[1])):
                 return True
     return False

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from .._checkpoint.patterns import no_match
 from .._checkpoint.structure import DICT_CLASSES, Role, class_of, entries, module_versions
 from .._checkpoint.walk import Site, Walk
 from .._checkpoint.weights import unquoted
 from .._pickles.nodes import Call, Dict, Node, Tuple, text_of
 from .conversion import Conversion
-from .patterns import no_match
 
 
 def select(conversion: Conversion) -> None:

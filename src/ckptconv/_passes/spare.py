@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from .._checkpoint.choice import is_whole_module
 from .._checkpoint.inventory import take_inventory
+from .._checkpoint.patterns import covers
 from .._checkpoint.structure import entries, members, values_of
 from .._checkpoint.tensors import AnyTensor
+from .._tables.dtypes import FLOAT32, FLOAT64
 from .conversion import Conversion
-from .patterns import covers, no_match
 from .scales import OTHER_SCALES, Quantized
 
 # Optimizer state that has been flattened is known only by its names.
@@ -43,11 +45,10 @@ def choose_spared(conversion: Conversion) -> None:
         return
     tensors = conversion.inventory.tensors
     for pattern in conversion.options.keep:
-        kept = [t for t, paths in tensors.items() if any(covers(pattern, p) for p in paths)]
-        if not kept:
-            raise no_match(
-                "--keep", pattern, (path for paths in tensors.values() for path in paths)
-            )
+        named = ((t, map(conversion.address, paths)) for t, paths in tensors.items())
+        kept = [tensor for tensor, paths in named if any(covers(pattern, p) for p in paths)]
+        firsts = (conversion.address(paths[0]) for paths in tensors.values())
+        conversion.matches.note("--keep", [pattern] if kept else [], firsts)
         conversion.spared |= dict.fromkeys(kept, "kept")
     conversion.spared = dict.fromkeys(_optimizer_state(conversion), "optimizer") | conversion.spared
     is_quantized = any(t.dtype.size <= 4 and t.dtype.name not in _NEVER_QUANTIZED for t in tensors)
@@ -60,11 +61,30 @@ def choose_spared(conversion: Conversion) -> None:
             elif is_quantized and (name in OTHER_SCALES or quantized.has_scale(path)):
                 conversion.spared.setdefault(tensor, "scale")
     if (wanted := conversion.options.wanted_dtype) and wanted.size == 2:
-        conversion.spared = dict.fromkeys(_fine_tables(tensors), "table") | conversion.spared
+        _spare_tables(conversion)
+
+
+def _spare_tables(conversion: Conversion) -> None:
+    """A whole model might not run with two dtypes, so there they are cast, with a warning."""
+    inventory = conversion.inventory
+    tables = [t for t in _fine_tables(inventory.tensors) if t not in conversion.spared]
+    if conversion.flat or not any(is_whole_module(site.node) for site in inventory.calls):
+        conversion.spared |= dict.fromkeys(tables, "table")
+        return
+    for tensor in tables:
+        conversion.find("coarse-table", inventory.tensors[tensor][0], _SPARED["table"][0])
+
+
+def require_matches(conversion: Conversion) -> None:
+    conversion.matches.require("--keep", conversion.options.keep)
 
 
 def _fine_tables(tensors: dict[AnyTensor, list[str]]) -> list[AnyTensor]:
-    names = {t: paths[0].rpartition(".")[2] for t, paths in tensors.items() if t.dtype.size > 2}
+    names = {
+        t: paths[0].rpartition(".")[2]
+        for t, paths in tensors.items()
+        if t.dtype in (FLOAT32, FLOAT64)
+    }
     is_diffusion = "alphas_cumprod" in names.values()
     return [
         tensor

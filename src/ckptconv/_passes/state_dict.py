@@ -6,7 +6,9 @@ import bisect
 import shlex
 
 from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.choice import Search
 from .._checkpoint.inventory import shown
+from .._checkpoint.patterns import is_inside
 from .._checkpoint.tensors import AnyTensor, Tensor
 from .._checkpoint.weights import Weights, find_weights
 from .._errors import OptionError
@@ -14,15 +16,17 @@ from .._pickles.nodes import Dict, Pickle
 from .._tables.formats import ZIP
 from .._torchscript.classes import saved_fields
 from .conversion import Conversion
-from .patterns import is_inside
 
 
 def weights_of(conversion: Conversion) -> Weights:
     fields = saved_fields(conversion.checkpoint)
     root, chosen = conversion.checkpoint.root, conversion.selected is not None
-    return find_weights(
-        root, conversion.path, conversion.budget, lambda c: fields.get(c, []), not chosen
-    )
+    search = Search(root, conversion.budget, from_arrays=conversion.from_arrays)
+    weights = find_weights(root, conversion.path, search, lambda c: fields.get(c, []), not chosen)
+    if conversion.from_arrays and not chosen:  # Caffe2 keeps each weight's momentum beside it
+        momenta = {f"{name}_momentum" for name in weights.tensors}
+        weights.tensors = {k: tensor for k, tensor in weights.tensors.items() if k not in momenta}
+    return weights
 
 
 def _obstacle(conversion: Conversion, tensor: AnyTensor) -> tuple[str, str] | None:
@@ -82,17 +86,26 @@ def extract_state_dict(conversion: Conversion) -> None:
             f"This holds weights too; the ones in {conversion.selected} were taken.",
             path=shlex.quote(shown(rival)),
         )
-    for network in weights.merged:
-        conversion.find(
-            "other-weights",
-            network,
-            "This is one of several networks. All were written, each under its own name, and a "
-            "model that is only one of them will not load that.",
-            advice=f"For this one alone, convert with --select {shlex.quote(network)}.",
-        )
+    _report_networks(conversion, weights.merged)
     for path in weights.uncertain:
         conversion.find(
             "state-dict-uncertain",
             path,
             "The model's own code shapes its state dict here, so keys may be missing or misnamed.",
+        )
+
+
+def _report_networks(conversion: Conversion, networks: list[str]) -> None:
+    for network in networks:
+        advice = f"For this one alone, convert with --select {shlex.quote(network)}."
+        if len(networks) == 1:
+            message = "This network's keys were written with its own name before them."
+            conversion.find("wrapper-prefix", network, message, advice=advice)
+            continue
+        conversion.find(
+            "other-weights",
+            network,
+            "This is one of several networks. All were written, each under its own name, and a "
+            "model that is only one of them will not load that.",
+            advice=advice,
         )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Callable
 
+from .._checkpoint.choice import is_whole_module
 from .._checkpoint.inventory import take_inventory
 from .._checkpoint.structure import (
     Role,
@@ -18,9 +20,9 @@ from .._checkpoint.structure import (
 from .._checkpoint.walk import Site, Walk, join
 from .._errors import OptionError
 from .._pickles.nodes import Dict, text_of
-from .._tables.wrappers import CHILD_OF, OWN_KEYS, PRIVATE_NAMES
+from .._tables.wrappers import CHILD_OF, COUNTERS, PRIVATE_NAMES
 from .conversion import Conversion
-from .wrappers import added_attributes, unwrapped
+from .wrappers import added_attributes, child_name, unwrapped
 
 _MODULE = "module."
 
@@ -29,17 +31,19 @@ def find_wrappers(conversion: Conversion) -> None:
     """Note where the modules inside wrapper objects are. A state dict no longer shows that."""
     if not (conversion.flat and conversion.options.strip_prefix):
         return
-    if any(class_of(site.node) in CHILD_OF for site in conversion.inventory.calls):
-        sites = Walk({"": conversion.checkpoint.root}, conversion.budget)
-        names = ((site.path, CHILD_OF.get(class_of(site.node))) for site in sites)
-        conversion.wrapped = {join(path, name) for path, name in names if name}
+    if any(is_whole_module(site.node) for site in conversion.inventory.calls):
+        for site in Walk({"": conversion.checkpoint.root}, conversion.budget):
+            if (name := child_name(site.node)) is not None:
+                conversion.wrapped[join(site.path, name)] = True
+            elif class_of(site.node).startswith("torch.nn.modules."):
+                conversion.wrapped[join(site.path, "module")] = False
 
 
 def _tensor_keys(items: Dict) -> list[str]:
     return [key for key, value in values_of(items).items() if tensor_in(value) is not None]
 
 
-def _stripper(items: Dict, path: str, wrapped: set[str]) -> Callable[[str], str]:
+def _stripper(items: Dict, path: str, wrapped: dict[str, bool]) -> Callable[[str], str]:
     """`module.` is a wrapper's only if every weight has it: a model may have such a part."""
 
     def outside_wrappers(name: str) -> str:
@@ -47,11 +51,13 @@ def _stripper(items: Dict, path: str, wrapped: set[str]) -> Callable[[str], str]
         here, kept = path, []
         for part in parents:
             here = join(here, part) if wrapped else ""
-            if part not in PRIVATE_NAMES and here not in wrapped:
+            if part not in PRIVATE_NAMES and not wrapped.get(here):
                 kept.append(part)
         return ".".join((*kept, last))
 
-    names = [outside_wrappers(key) for key in _tensor_keys(items) if key not in OWN_KEYS]
+    names = [
+        outside_wrappers(key) for key in _tensor_keys(items) if not re.fullmatch(COUNTERS, key)
+    ]
     is_exact = any(join(path, child) in wrapped for child in CHILD_OF.values())
     depth = 0
     while names and not is_exact and all(n.startswith(_MODULE * (depth + 1)) for n in names):
@@ -144,7 +150,7 @@ def note_prefixes(conversion: Conversion) -> None:
         conversion.find("wrapper-prefix", site.path, message)
     for site in conversion.inventory.prefixed.values():
         items = Dict(site.holder)
-        strip = _stripper(items, "", set())
+        strip = _stripper(items, "", {})
         if (key := next((k for k in _tensor_keys(items) if strip(k) != k), None)) is not None:
             wrapper = next((part for part in key.split(".") if part in PRIVATE_NAMES), "module")
             path = site.path.removesuffix(text_of(site.holder[site.at - 1]) or "").rstrip(".")

@@ -15,7 +15,9 @@ _PACKED_CLASS = re.compile(
     r"__torch__\.torch\.classes\.(quantized|rnn|sparse|xnnpack)\."
     r"|torch\.(ao\.)?nn\.(intrinsic\.)?quantized\.(dynamic\.|modules\.linear\.)"
 )
-_PACKED_KEYS = ("._packed_params._packed_params", "._all_weight_values.")
+_PACKED_KEY = re.compile(
+    r"_packed_params\._packed_params|_all_weight_values\.|_packed_weight_[ih]h"
+)
 
 
 def apply_target_rules(conversion: Conversion) -> None:
@@ -44,8 +46,10 @@ def _apply(conversion: Conversion, key: str, path: str) -> None:
 def _packed_weights(conversion: Conversion) -> list[str]:
     inventory = conversion.inventory
     objects = [site.path for site in inventory.calls if _PACKED_CLASS.match(class_of(site.node))]
-    firsts = (f".{paths[0]}" for paths in inventory.tensors.values() if "_" in paths[0])
-    return objects or [p[1:] for p in firsts if _PACKED_KEYS[0] in p or _PACKED_KEYS[1] in p]
+    firsts = (paths[0] for paths in inventory.tensors.values())
+    return objects or [
+        p for p in firsts if ("_packed" in p or "_all_" in p) and _PACKED_KEY.search(p)
+    ]
 
 
 def note_numpy_arrays(conversion: Conversion) -> None:

@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.dialect import Context
-from .._checkpoint.model import Model, Part
+from .._checkpoint.model import Model, Part, Wanted
 from .._errors import ReadError
 from .._streaming.blobs import Blob
 from .._streaming.files import Files, reading
 from .._tables import formats, limits
 from .._trees.source import Input, Source, is_index_name
-from . import foreign, gzip, legacy, padded_zip, safetensors, sharded, tar, unzipped, zip
+from . import (
+    distributed,
+    foreign,
+    gzip,
+    legacy,
+    model_folder,
+    padded_zip,
+    safetensors,
+    tar,
+    unzipped,
+    zip,
+)
 from .reader import Reader
 
 READERS: tuple[Reader, ...] = (
-    sharded.READER,
+    model_folder.SHARDED,
+    distributed.READER,
     foreign.DISTRIBUTED,
     unzipped.READER,
+    model_folder.READER,
     unzipped.ANY_FOLDER,  # takes every other folder
     zip.READER,
     safetensors.READER,
@@ -37,24 +48,35 @@ def _reader_for(found: Input) -> Reader:
 
 
 def is_searched(source: Source) -> bool:
-    """Whether it is a folder to look for checkpoints in, rather than one checkpoint."""
-    return source.is_folder and _reader_for(source.open(Files())) is unzipped.ANY_FOLDER
+    """Whether it is a folder to look for checkpoints in. A model's is, unless it is asked for."""
+    searched = (unzipped.ANY_FOLDER, model_folder.READER)
+    return source.is_folder and _reader_for(source.open(Files())) in searched
+
+
+def is_model(source: Source) -> bool:
+    return source.is_folder and _reader_for(source.open(Files())) is model_folder.READER
 
 
 def sniff(source: Source) -> formats.Format:
     """A quick look, for naming the output. If it fails, reading the source will say why."""
-    with suppress(ReadError), reading() as files:
-        found = source.open(files)
-        look = _reader_for(found).sniff
-        return (look and look(found, files)) or formats.ZIP
+    try:
+        with reading(wants_data=False) as files:
+            found = source.open(files)
+            look = _reader_for(found).sniff
+            return (look and look(found, files)) or formats.ZIP
+    except ReadError as error:
+        if error.code == "network":  # it may work the next time, and the guess would be wrong
+            raise
     return formats.SHARDED_PT if is_index_name(source.name) else formats.ZIP
 
 
-def read_source(source: Source, files: Files) -> tuple[Model, Context]:
-    context = Context(files, limits.Budget(), _read_blob)
+def read_source(source: Source, files: Files, wanted: Wanted) -> tuple[Model, Context]:
+    context = Context(files, limits.Budget(), _read_blob, wanted)
     found = source.open(files)
     result = _reader_for(found).read(found, context)
-    return result if isinstance(result, Model) else Model(result.format, [Part(result)]), context
+    if isinstance(result, Checkpoint):
+        result = Model(result.format, [Part(result)], left_out=result.left_out)
+    return result, context
 
 
 def _read_blob(blob: Blob, context: Context) -> Checkpoint:

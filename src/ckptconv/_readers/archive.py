@@ -7,12 +7,14 @@ from collections.abc import Iterable
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.dialect import Context
+from .._checkpoint.model import Model
 from .._errors import ReadError, damaged
 from .._streaming.blobs import Blob
 from .._streaming.files import Files
-from .._tables.formats import SUFFIXES
+from .._tables.formats import MODEL_ARCHIVE, SAFETENSORS, SUFFIXES, ZIP, Format
+from .._tables.libraries import ALWAYS_WHOLE
 from .._trees.tree import Entry, Kind
-from . import foreign, torch_zip
+from . import foreign, model_archive, torch_zip
 
 _BESIDE_DATA_PKL = ("version", ".data/version", "byteorder", "constants.pkl")
 
@@ -34,7 +36,11 @@ def _split(entries: Iterable[Entry], files: Files) -> tuple[dict[str, Blob], lis
     return members, litter
 
 
-def read(entries: Iterable[Entry], container: str, context: Context) -> Checkpoint:
+def read(
+    entries: Iterable[Entry], container: str, context: Context, name: str = ""
+) -> Checkpoint | Model:
+    """`name` is the archive's own, if it is what the user named."""
+    entries = list(entries)
     members, litter = _split(entries, context.files)
     first = _under(next(iter(members), "").partition("/")[0] + "/", members)
     foreign.refuse_members(members)
@@ -43,7 +49,7 @@ def read(entries: Iterable[Entry], container: str, context: Context) -> Checkpoi
     if not tops and "version" in first and set(candidates(first)) <= {"version", "constants.pkl"}:
         raise damaged("its data.pkl is missing")
     if not tops:
-        return _open_only_checkpoint(members, container, context)
+        return _read_members(entries, members, container, name, context)
     top = min(tops, key=len)
     inner = _under(top, members)
     foreign.refuse_members(inner)
@@ -52,6 +58,7 @@ def read(entries: Iterable[Entry], container: str, context: Context) -> Checkpoi
     if any(".." in name.replace("\\", "/").split("/") for name in inner if ".." in name):
         raise damaged("a member's name leads out of the archive")
     checkpoint = torch_zip.read(inner, context)
+    checkpoint.left_out = [name for name in members if not name.startswith(top)]
     if container != "zip":
         checkpoint.wrapping.append(container)
     elif top.count("/") != 1 or any(not name.startswith(top) for name in (*members, *litter)):
@@ -80,9 +87,23 @@ def _torch_folders(members: dict[str, Blob]) -> list[str]:
     ]
 
 
-def not_one(what: str) -> ReadError:
-    return ReadError(
-        "not-a-checkpoint", f"This archive holds {what}. Unpack it and convert what you need."
+def no_checkpoint() -> ReadError:
+    return not_one("no checkpoint", "Check that it is the right file.")
+
+
+def not_one(what: str, advice: str = "Unpack it and convert what you need.") -> ReadError:
+    return ReadError("not-a-checkpoint", f"This archive holds {what}. {advice}")
+
+
+def sniff(members: dict[str, Blob]) -> Format | None:
+    """None for an unzipped checkpoint that was packed again."""
+    if _torch_folders(members):
+        return None
+    names = candidates(members)
+    if len(names) != 1:
+        return MODEL_ARCHIVE
+    return (SAFETENSORS if names[0].lower().endswith(".safetensors") else ZIP)._replace(
+        in_archive=True
     )
 
 
@@ -92,9 +113,26 @@ def candidates(members: dict[str, Blob]) -> list[str]:
     return list(members) if len(members) == 1 else named
 
 
-def _open_only_checkpoint(members: dict[str, Blob], wrapping: str, context: Context) -> Checkpoint:
-    names = candidates(members)
-    if len(names) != 1:
+def _read_members(
+    entries: list[Entry], members: dict[str, Blob], container: str, name: str, context: Context
+) -> Checkpoint | Model:
+    names, whole = candidates(members), context.wanted.whole
+    if whole is None:
+        whole = len(names) != 1 or name.lower().endswith(ALWAYS_WHOLE)
+    if whole or len(names) != 1:
+        model = model_archive.read(entries, container, context)
+        names = [part.name for part in model.parts]
+        if not names:
+            raise no_checkpoint()
+        if whole:
+            return model
+    if len(names) > 1:
         listed = ", ".join(posixpath.basename(name) for name in names[:4])
-        raise not_one(f"several checkpoints ({listed})" if names else "no checkpoint")
-    return unwrapped(members[names[0]], wrapping, context)
+        raise not_one(
+            f"several checkpoints ({listed})",
+            "To convert them all in place, leave out -o and any flag that takes the weights out. "
+            "For one alone, unpack the archive.",
+        )
+    checkpoint = unwrapped(members[names[0]], container, context)
+    checkpoint.left_out += [other for other in members if other != names[0]]
+    return checkpoint

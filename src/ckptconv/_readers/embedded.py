@@ -75,12 +75,14 @@ class _Opener:
             is_archive = blob.read(0, 4) == MAGIC and error.code != "not-a-checkpoint"
             if is_archive or error.code in ("limit", "source-changed", "checksum"):
                 raise
-            if any(map(blob.contains, _TENSOR_MODULES)):
-                message = "These bytes look like a pickle of tensors, but cannot be read as one. "
-                message += "They were left as they are, with whatever dtypes and devices they hold."
-                self._checkpoint.remarks.append(Remark("unread-bytes", site.path, message))
-            return None
-        return None if inner.wrapping else Archive(inner, site.node)
+            inner = None
+        if inner is not None and not inner.wrapping and not inner.remarks:
+            return Archive(inner, site.node)
+        if any(map(blob.contains, _TENSOR_MODULES)):
+            message = "These bytes look like a pickle of tensors, but cannot be read as one. "
+            message += "They were left as they are, with whatever dtypes and devices they hold."
+            self._checkpoint.remarks.append(Remark("unread-bytes", site.path, message))
+        return None
 
 
 def _is_torchs(blob: Blob) -> bool:

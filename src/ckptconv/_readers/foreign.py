@@ -42,9 +42,8 @@ _KINDS = {
         "state_dict() and convert that.",
     ),
     "distributed": (
-        "a distributed checkpoint, or a part of one",
-        "Join it first: python -m torch.distributed.checkpoint.format_utils dcp_to_torch "
-        "FOLDER model.pt",
+        "a part of a distributed checkpoint",
+        "To join one, name its folder, which holds a hidden .metadata file and the .distcp files.",
     ),
     "old-torchscript": (
         "TorchScript in the model.json format of torch 1.2 and before",
@@ -150,6 +149,7 @@ def is_joblib(blob: Blob) -> bool:
 
 
 def _is_distributed(found: Input) -> bool:
+    """Its .metadata is hidden, so a copy may well lack it."""
     names = [entry.name for entry in found.folder.top()] if found.folder else [found.name]
     return any(name.endswith(".distcp") for name in names)
 

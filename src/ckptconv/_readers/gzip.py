@@ -4,20 +4,32 @@ from __future__ import annotations
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.dialect import Context
+from .._checkpoint.model import Model
 from .._streaming.files import Files
 from .._streaming.inflate import GZIP_MAGIC, gunzip, gunzip_head
 from .._tables.formats import SAFETENSORS, Format
 from .._trees.source import Input
-from . import archive, safetensors
+from . import archive, safetensors, tar
 from .reader import Reader
 
 
-def _read(found: Input, context: Context) -> Checkpoint:
-    return archive.unwrapped(gunzip(found.blob, context.files), "gzip", context)
+def _read(found: Input, context: Context) -> Checkpoint | Model:
+    inner = Input.of(gunzip(found.blob, context.files), found.name)
+    if context.wanted.whole is False or not tar.READER.matches(inner):
+        return archive.unwrapped(inner.blob, "gzip", context)
+    result = tar.READER.read(inner, context)
+    if isinstance(result, Checkpoint):
+        result.wrapping.insert(0, "gzip")
+    elif result.packing is not None:
+        result.packing = result.packing._replace(is_gzipped=True)
+    return result
 
 
-def _sniff(found: Input, _: Files) -> Format | None:
-    return SAFETENSORS if safetensors.READER.matches(Input(head=gunzip_head(found.head))) else None
+def _sniff(found: Input, files: Files) -> Format | None:
+    start = Input(head=gunzip_head(found.blob.read(0, 1 << 14)))
+    if tar.READER.matches(start):
+        return tar.sniff(Input.of(gunzip(found.blob, files)), files)
+    return SAFETENSORS if safetensors.READER.matches(start) else None
 
 
 READER = Reader(lambda found: found.head.startswith(GZIP_MAGIC), _read, _sniff)

@@ -6,7 +6,7 @@ element count and its bytes, always little-endian.
 
 from __future__ import annotations
 
-from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.checkpoint import Checkpoint, Remark
 from .._checkpoint.dialect import Context, TorchDialect
 from .._errors import ReadError, damaged, truncated
 from .._pickles.nodes import Node, Tuple, text_of
@@ -27,10 +27,12 @@ def _read(found: Input, context: Context) -> Checkpoint:
     head = found.head
     if zip.MAGIC.startswith(head) or GZIP_MAGIC.startswith(head):
         raise truncated("in its first bytes")
+    if head[0] == 0x80 or b"torch" in head:
+        found.blob.fetch("it is in an old format with no table of contents")
     try:
         return _read_pickles(found.blob, context)
     except ReadError as error:
-        if error.code in ("limit", "not-a-checkpoint", "source-changed"):
+        if error.code in ("limit", "not-a-checkpoint", "source-changed", "network"):
             raise
         if foreign.is_joblib(found.blob):
             raise foreign.refusal("joblib") from None
@@ -77,7 +79,11 @@ def _read_pickles(blob: Blob, context: Context) -> Checkpoint:
         at += 8 + storage.size
     if waiting:
         raise damaged(f"the storage {next(iter(waiting))} is missing")
-    return Checkpoint(LEGACY, {"data": pickle})
+    checkpoint = Checkpoint(LEGACY, {"data": pickle})
+    if blob.read(at, 1024).strip(b"\0\r\n"):
+        message = "More data follows the checkpoint, as when several are saved into one file. "
+        checkpoint.remarks.append(Remark("trailing-bytes", "", message + "It is left out."))
+    return checkpoint
 
 
 def _resolve(identifier: Node, table: StorageTable) -> Node:

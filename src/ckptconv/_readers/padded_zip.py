@@ -17,10 +17,13 @@ _FIRST_MEMBER = rb"PK\x03\x04.{26}[^/\0]{1,255}/(data\.pkl|data/|code/|extra/|ve
 
 def _start(found: Input) -> int:
     """0 if there is none. A pickle may hold an archive as bytes, and is not one itself."""
-    if found.head.startswith(pickle.PROTO):
+    if found.head.startswith(
+        (pickle.PROTO, b"L119547")
+    ):  # the second is torch's, before protocol 2
         return 0
-    match = re.search(_FIRST_MEMBER, found.blob.read(0, _SEARCHED), re.DOTALL)
-    return match.start() if match else 0
+    start = found.blob.read(0, _SEARCHED)
+    match = re.search(_FIRST_MEMBER, start, re.DOTALL)
+    return match.start() if match and b"c_codecs\n" not in start[: match.start()] else 0
 
 
 def _read(found: Input, context: Context) -> Checkpoint:

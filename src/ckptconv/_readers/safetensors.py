@@ -49,15 +49,14 @@ def _check_header(blob: Blob, header: bytes) -> None:
             problem = complaint(source.path)
         except OSError:
             raise source.changed() from None
-    else:  # the library takes only paths, so give it the header in an otherwise empty file
+    else:  # the library takes only paths. It checks the length last, and that has been done
         import tempfile
 
         with write_errors(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "header.safetensors")
-            with path.open("wb") as file:
-                file.write(header)
-                file.truncate(blob.size)
+            path.write_bytes(header)
             problem = complaint(path)
+        problem = None if "not fully covered" in (problem or "") else problem
     if problem is not None:
         raise damaged(f"safetensors rejects its header ({problem})")
 
@@ -91,7 +90,7 @@ def _read_header(blob: Blob) -> tuple[dict[str, Any], int, int]:
     return header, start, end
 
 
-def _read(found: Input, context: Context) -> Checkpoint:
+def read(found: Input, context: Context) -> Checkpoint:
     blob = found.blob
     header, start, end = _read_header(blob)
     metadata = header.pop(METADATA, None) or {}
@@ -121,4 +120,4 @@ def _read(found: Input, context: Context) -> Checkpoint:
     return checkpoint
 
 
-READER = Reader(_matches, _read, sniff=lambda *_: SAFETENSORS)
+READER = Reader(_matches, read, sniff=lambda *_: SAFETENSORS)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.dialect import Context
+from .._checkpoint.model import Model
+from .._streaming.files import Files
+from .._tables.formats import ZIP, Format
 from .._trees.source import Input
 from . import archive
 from .reader import Reader
 
 
-def _read(found: Input, context: Context) -> Checkpoint:
+def _read(found: Input, context: Context) -> Checkpoint | Model:
     from .._trees.tar import read_tar  # tarfile is slow to import, and seldom needed
     from . import torch_tar
 
@@ -17,7 +20,17 @@ def _read(found: Input, context: Context) -> Checkpoint:
     members = archive.members_of(tree.walk(), context.files)
     if members.keys() >= torch_tar.MEMBERS:
         return torch_tar.read(members, context)
-    return archive.read(tree.walk(), "tar", context)
+    return archive.read(tree.walk(), "tar", context, found.name)
 
 
-READER = Reader(lambda found: found.head[257:262] == b"ustar", _read)
+def sniff(found: Input, files: Files) -> Format | None:
+    """Safetensors inside a tar come out as a .pt unless the user asks otherwise."""
+    from .._trees.tar import read_tar
+    from . import torch_tar
+
+    members = archive.members_of(read_tar(found.blob, torch_tar.MEMBERS).walk(), files)
+    kind = None if members.keys() >= torch_tar.MEMBERS else archive.sniff(members)
+    return ZIP._replace(in_archive=True) if kind and kind.in_archive else kind
+
+
+READER = Reader(lambda found: found.head[257:262] == b"ustar", _read, sniff)

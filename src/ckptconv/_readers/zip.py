@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.dialect import Context
+from .._checkpoint.model import Model
 from .._streaming.files import Files
-from .._tables.formats import SAFETENSORS, Format
+from .._tables.formats import Format
 from .._trees.source import Input
 from .._trees.zip import MAGIC, read_zip
 from . import archive
@@ -14,18 +15,17 @@ from .reader import Reader
 _EMPTY = b"PK\x05\x06"
 
 
-def _read(found: Input, context: Context) -> Checkpoint:
+def _read(found: Input, context: Context) -> Checkpoint | Model:
     if found.head.startswith(_EMPTY):
-        raise archive.not_one("no checkpoint")
-    return archive.read(read_zip(found.blob, context.files).walk(), "zip", context)
+        raise archive.no_checkpoint()
+    return archive.read(read_zip(found.blob, context.files).walk(), "zip", context, found.name)
 
 
 def _sniff(found: Input, files: Files) -> Format | None:
     first_name = found.head[: 30 + int.from_bytes(found.head[26:28], "little")]
     if first_name.endswith(b"/data.pkl"):
         return None  # torch's own, whose directory may be long
-    names = archive.candidates(archive.members_of(read_zip(found.blob, files).walk(), files))
-    return SAFETENSORS if len(names) == 1 and names[0].lower().endswith(".safetensors") else None
+    return archive.sniff(archive.members_of(read_zip(found.blob, files).walk(), files))
 
 
 READER = Reader(lambda found: found.head.startswith((MAGIC, _EMPTY)), _read, _sniff)

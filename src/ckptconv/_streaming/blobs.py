@@ -27,6 +27,15 @@ class ByteSource(Protocol):
     def read_into(self, offset: int, buffer: memoryview) -> None: ...
 
 
+class FarSource:
+    """A ByteSource where each read is slow, until the whole of it has been fetched."""
+
+    is_far = True
+
+    def fetch(self, why: str = "") -> None:
+        raise NotImplementedError
+
+
 class _Memory:
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -54,6 +63,15 @@ class Blob:
     @staticmethod
     def of(data: bytes) -> Blob:
         return Blob(_Memory(data), 0, len(data))
+
+    @property
+    def is_far(self) -> bool:
+        return isinstance(self.source, FarSource) and self.source.is_far
+
+    def fetch(self, why: str = "") -> None:
+        """Before reading all of it, or all over it."""
+        if isinstance(self.source, FarSource):
+            self.source.fetch(why)
 
     def slice(self, start: int, size: int) -> Blob:
         return Blob(self.source, self.offset + start, size, self.checksum)

@@ -131,8 +131,10 @@ class _Spool:
 class Files:
     """Opens sources, and notices if one changes before the work is done."""
 
-    def __init__(self) -> None:
+    def __init__(self, wants_data: bool = True) -> None:
+        self.wants_data = wants_data  # if not, a file that is far away is read only in part
         self.opened: list[DiskFile] = []
+        self.sizes: dict[object, int] = {}  # of each file once, here or far away
         self.spool = _Spool()
         self._handles: dict[int, dict[DiskFile, BufferedReader]] = {}
 
@@ -147,11 +149,12 @@ class Files:
             )
         file = DiskFile(self, path, status)
         self.opened.append(file)
+        self.sizes[path] = status.st_size
         return Blob(file, 0, status.st_size)
 
     @property
     def size(self) -> int:
-        return sum(file.status.st_size for file in self.opened)
+        return sum(self.sizes.values())
 
     def handle(self, file: DiskFile) -> BufferedReader:
         """This thread's own handle on the file."""
@@ -183,8 +186,8 @@ class Files:
 
 
 @contextmanager
-def reading() -> Iterator[Files]:
-    files = Files()
+def reading(wants_data: bool = True) -> Iterator[Files]:
+    files = Files(wants_data)
     try:
         yield files
     except ReadError:

@@ -19,6 +19,8 @@ _ZlibError: type[Exception] = zlib_ng.error  # type: ignore[assignment]
 
 
 def _inflate(blob: Blob, framing: int, what: str) -> Iterator[bytes]:
+    if blob.size > 8 * limits.MIB or framing == _GZIP:
+        blob.fetch("it is compressed")
     decoder = zlib_ng.decompressobj(framing)
     consumed = produced = 0
     for data in blob.chunks(_STEP):

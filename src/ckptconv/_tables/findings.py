@@ -14,6 +14,7 @@ class Usual(NamedTuple):
     advice: str
     varies: bool = False  # its message differs from place to place, but one is printed for all
     warns_on_load: bool = False  # `load` has no report, so it gives a Python warning
+    in_batches: bool = False  # a note that a run over many files prints too
 
 
 _ON_CPU = "Or run it on the CPU: convert with --target cpu."
@@ -56,6 +57,7 @@ FINDINGS = {
     ),
     "no-data": Usual(BLOCKER, "Ask for the whole model. {how}"),
     "one-rank": Usual(BLOCKER, "Get the whole model, or join the parts first. {how}"),
+    "needs-cluster": Usual(BLOCKER, "Take the model out of it with --strip-prefix."),
     "old-layer": Usual(
         BLOCKER,
         "Take its weights with --state-dict, and load them into a model that you build from its "
@@ -69,8 +71,7 @@ FINDINGS = {
     ),
     "config-dtype": Usual(
         WARNING,
-        "Copy the model's folder, put the output there as its only weights, under the usual "
-        'name, and change this to "{dtype}".',
+        '{first}change this to "{dtype}" in a copy.',
     ),
     "dangerous-import": Usual(
         WARNING, "Unless you trust this file, take only its weights: use --format safetensors."
@@ -101,16 +102,19 @@ FINDINGS = {
         varies=True,
         warns_on_load=True,
     ),
+    "coarse-table": Usual(WARNING, "Spare it with --keep, and check that the model still runs."),
     "unread-bytes": Usual(
         WARNING, "If loading fails there, save that value again as an ordinary part of the file."
     ),
-    "trailing-bytes": Usual(
-        WARNING, "They are usually a downloader's or a signer's. Keep the source if they matter."
-    ),
+    "trailing-bytes": Usual(WARNING, "Keep the source if they matter."),
     "misleading-name": Usual(
         WARNING,
         "Give -o a name that ends in .pt or .safetensors. For another format, export the "
         "model with that format's own tools.",
+    ),
+    "not-converted": Usual(WARNING, "If you need it on a Mac too, convert it by itself."),
+    "missing-part": Usual(
+        WARNING, "If the model needs it, download it and convert again.", varies=True
     ),
     "link-left-out": Usual(
         WARNING,
@@ -142,6 +146,8 @@ FINDINGS = {
         NOTE, "Load without map_location, or with ckptconv.load, which leaves it on the CPU."
     ),
     "wrapper-prefix": Usual(NOTE, "If your model is not wrapped too, convert with --strip-prefix."),
+    "part-of-model": Usual(NOTE, "For the whole model: {command}", in_batches=True),
+    "offline": Usual(NOTE, "If the output lacks a file, convert again without HF_HUB_OFFLINE."),
     "prefix-kept": Usual(NOTE, "For that part alone, without its prefix, use --select {path}."),
     "numpy-scalar": Usual(NOTE, "Convert the file, which makes it a Python number."),
     "mps-not-tried": Usual(NOTE, "In a virtual machine, MPS seldom works: use the CPU there."),
@@ -161,6 +167,7 @@ CHANGES = {  # each kind, and what the text counts them as
     "code": "code literal",
     "config": "setting",
     "prefix": "name",
+    "rename": "name",
     "buffer": "tensor",
     "attribute": "attribute",
     "number": "number",

@@ -14,6 +14,8 @@ class Format(NamedTuple):
     weights_only: Releases = ALWAYS  # those that can load it without running its code
     has_code: bool = False  # TorchScript, which needs every part of the checkpoint
     is_folder: bool = False
+    is_archive: bool = False  # of a whole model
+    in_archive: bool = False  # from a quick look: the archive around it could be kept
     opened_with: str = ""  # if torch cannot open it
 
 
@@ -25,6 +27,9 @@ TORCHSCRIPT = Format("torchscript", written_as="torchscript", weights_only=NEVER
 SAFETENSORS = Format("safetensors", written_as="safetensors", opened_with="safetensors")
 SHARDED_PT = Format("sharded", is_folder=True)
 SHARDED_SAFETENSORS = Format("sharded", written_as="safetensors", is_folder=True)
+MODEL_FOLDER = Format("model", is_folder=True)
+MODEL_ARCHIVE = Format("model", is_archive=True)
+DISTRIBUTED = Format("distributed", weights_only=NEVER)
 
 # A suffix says little about a file's format, but it tells checkpoints from other files.
 SUFFIXES: tuple[str, ...]

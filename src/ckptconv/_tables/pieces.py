@@ -6,9 +6,11 @@ import re
 from typing import NamedTuple
 
 WEIGHT_NAME = re.compile(r"(^|[._])(weight|bias)(_\w+)?$")
+LEARNED = r"weight|bias|running_|token|embed|proj|param|gamma|beta"  # a wider net
 
 BY_TORCH = "Gather it with torch.distributed.checkpoint.state_dict, with full_state_dict=True."
 BY_DEEPSPEED = "DeepSpeed puts zero_to_fp32.py beside its checkpoints for that."
+BY_CONSOLIDATING = "torch.distributed.checkpoint has consolidate_safetensors_files for that."
 BY_MAKER = "Only the code that split it knows how each weight was cut."
 
 DTENSORS = ("torch.distributed.tensor.DTensor", "torch.distributed._tensor.api.DTensor")
@@ -36,7 +38,7 @@ class PartName(NamedTuple):
 
 PART_NAMES = (
     PartName(r"consolidated\.(\d\d)\.pth?"),
-    PartName(r"[mt]p_rank_(\d+)[^/]*(/[^/]+)?"),
+    PartName(r"(?<![a-z])[mt]p_rank_(\d+)[^/]*(/[^/]+)?"),
     PartName(r"layer_\d+-model_(\d+)-model_states\.pt"),
     PartName(r"model_part-(\d+)[^/]*"),
     PartName(r"model(\d+)-mp\d+\.\w+"),

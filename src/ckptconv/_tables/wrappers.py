@@ -8,6 +8,8 @@ DISTRIBUTED = (  # these need a process group even to be unpickled
     "torch.nn.parallel.distributed_cpu.DistributedDataParallelCPU",
     "torch.nn.parallel.deprecated.distributed.DistributedDataParallel",
 )
+PARALLEL_ATTRIBUTES = {"_modules", "device_ids", "output_device", "dim"}
+DISTRIBUTED_ATTRIBUTE = "broadcast_buffers"
 _CHECKPOINTING = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
 _FSDP = "torch.distributed.fsdp.fully_sharded_data_parallel"
 
@@ -22,7 +24,7 @@ CHILD_OF = {  # each class, and its name for the model inside it
 }
 # No model calls a part of its own by these names, as one may by `module`.
 PRIVATE_NAMES = frozenset({*CHILD_OF.values(), "_fpw_module", "_original_module"} - {"module"})
-OWN_KEYS = ("n_averaged",)  # what a wrapper saves beside `module.`
+COUNTERS = r"n_averaged|(\w+_)?(steps?|epochs?|iter\w*|loss|updates)"  # saved beside `module.`
 OWN_ATTRIBUTES = (  # how their names start
     *("_", "device", "dim", "output_device", "src_device", "broadcast_", "bucket_", "require_"),
     *("find_unused", "gradient_as", "static_graph", "is_multi_device", "mixed_precision"),

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +25,8 @@ class Input(NamedTuple):
     name: str = ""  # of the file that the user named, if they named one
     folder: Tree | None = None
     real: Path | None = None  # the folder's own place on disk
+    is_repository: bool = False  # a folder that is one source, whatever it holds
+    is_offline: bool = False  # whether it has only those of a repository's files that are cached
 
     @staticmethod
     def of(blob: Blob, name: str = "") -> Input:
@@ -33,11 +37,22 @@ def is_index_name(name: str) -> bool:
     return ".index." in name.lower() and name.lower().endswith(".json")
 
 
-class Source(NamedTuple):
-    path: Path
+class Source:
+    """On this machine. `model` is the model's folder, if a search found it inside one."""
+
+    is_local = True
+
+    def __init__(self, path: Path, model: Source | None = None) -> None:
+        self.path = path
+        self.model = model
 
     @staticmethod
-    def named(given: AnyPath) -> Source:
+    def named(given: AnyPath, tell: Callable[[str], None] | None = None) -> Source:
+        """`tell` shows the user a message. Without it, downloads are silent."""
+        if re.match(r"hf:/", os.fspath(given)):  # Path("hf://a/b") has lost a slash
+            from .hub import HubSource
+
+            return HubSource(os.fspath(given), tell)
         return Source(as_path(given))
 
     def __str__(self) -> str:
@@ -85,11 +100,18 @@ class Source(NamedTuple):
         """A folder that must be listed whole."""
         return Folder(self.path, strict=True)
 
-    def inside(self, name: str) -> Source:
-        return Source(self.path / name)
+    @property
+    def folder(self) -> Source:
+        return Source(self.path.parent)
 
-    def beside(self, name: str) -> Entry | None:
+    def inside(self, name: str, model: Source | None = None) -> Source:
+        return Source(self.path / name, model)
+
+    def beside(self, name: str, files: Files) -> Entry | None:
         return Folder(self.path.parent).get(name)
+
+    def finished(self) -> None:
+        """All of it that was needed has been read."""
 
     def own_files(self) -> list[Path]:
         """Its file, or those at the top of its folder."""

@@ -53,6 +53,7 @@ class Tree:
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._entries = entries
+        self._named: dict[str, Entry] = {}
 
     def walk(self, enter: Callable[[str], bool] | None = None) -> Iterator[Entry]:
         """`enter` is given the name of a folder, and says whether to go into it."""
@@ -65,7 +66,8 @@ class Tree:
         return list(self.walk(enter=lambda _: False))
 
     def get(self, name: str) -> Entry | None:
-        return next((entry for entry in self._entries if entry.name == name), None)
+        self._named = self._named or {entry.name: entry for entry in reversed(self._entries)}
+        return self._named.get(name)
 
     def has_file(self, name: str) -> bool:
         return (entry := self.get(name)) is not None and entry.kind is Kind.FILE

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 import zipfile
 
 from .._errors import ReadError, damaged, truncated
-from .._streaming.blobs import Blob, BlobFile, ByteSource, Checksum
+from .._streaming.blobs import Blob, BlobFile, ByteSource, Checksum, FarSource
 from .._streaming.files import Files
 from .._streaming.inflate import Deflated
 from .._tables import limits
@@ -44,19 +45,10 @@ def read_zip(blob: Blob, files: Files) -> Tree:
         name, at = info.filename, info.header_offset
         if at < end:
             raise damaged(f"the member {name} overlaps another")
-        spelled = info.orig_filename.encode(
-            "utf-8" if info.flag_bits & _UTF8 or name.isascii() else "cp437"
-        )
-        header = blob.read(at, _LOCAL.size + len(spelled))
-        if len(header) < _LOCAL.size or header[:4] != MAGIC:
-            raise damaged(f"the member {name} is not where the zip directory says")
-        _, name_size, extra_size = _LOCAL.unpack_from(header)
-        if header[_LOCAL.size :] != spelled or name_size != len(spelled):  # no CRC covers a name
-            raise damaged(f"the member {name} has another name in its own header")
-        start = at + _LOCAL.size + name_size + extra_size
-        end = start + info.compress_size
-        if end > directory_start:
-            raise damaged(f"the member {name} runs past the end of the data")
+        # From afar, each member's own header would cost a request, so it waits for the member.
+        data = _Later(blob, info, directory_start) if blob.is_far else None
+        stored = Blob(data, 0, info.compress_size) if data else _stored(blob, info, directory_start)
+        end = at + 1 if data else stored.offset - blob.offset + stored.size
         if name.endswith("/"):
             entries.append(Entry(name, Kind.FOLDER, None, info))
             continue
@@ -64,13 +56,44 @@ def read_zip(blob: Blob, files: Files) -> Tree:
         if key in folded:
             raise damaged(f"it has two members named {name}")
         folded.add(key)
-        entries.append(Entry(name, Kind.FILE, _member(blob, start, info, files), info))
+        entries.append(Entry(name, Kind.FILE, _member(stored, info, files), info))
     return Tree(entries)
 
 
-def _member(blob: Blob, start: int, info: zipfile.ZipInfo, files: Files) -> Blob:
-    source: ByteSource = blob.source
-    name, size, offset, checksum = info.filename, info.file_size, blob.offset + start, blob.checksum
+def _stored(blob: Blob, info: zipfile.ZipInfo, directory_start: int) -> Blob:
+    """A member's bytes as the archive has them, which its own header leads to."""
+    name, at = info.filename, info.header_offset
+    is_utf8 = info.flag_bits & _UTF8 or name.isascii()
+    spelled = info.orig_filename.encode("utf-8" if is_utf8 else "cp437")
+    header = blob.read(at, _LOCAL.size + len(spelled))
+    if len(header) < _LOCAL.size or header[:4] != MAGIC:
+        raise damaged(f"the member {name} is not where the zip directory says")
+    _, name_size, extra_size = _LOCAL.unpack_from(header)
+    if header[_LOCAL.size :] != spelled or name_size != len(spelled):  # no CRC covers a name
+        raise damaged(f"the member {name} has another name in its own header")
+    start = at + _LOCAL.size + name_size + extra_size
+    if start + info.compress_size > directory_start:
+        raise damaged(f"the member {name} runs past the end of the data")
+    return blob.slice(start, info.compress_size)
+
+
+class _Later(FarSource):
+    """A member that is found when it is first read."""
+
+    def __init__(self, blob: Blob, info: zipfile.ZipInfo, directory_start: int) -> None:
+        self.fetch = blob.fetch  # type: ignore[method-assign]
+        self._stored = functools.cache(lambda: _stored(blob, info, directory_start))
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._stored().read(offset, size)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.read(offset, len(buffer))
+
+
+def _member(stored: Blob, info: zipfile.ZipInfo, files: Files) -> Blob:
+    source: ByteSource = stored.source
+    name, size, offset, checksum = info.filename, info.file_size, stored.offset, stored.checksum
     if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ReadError(
             "unsupported",
@@ -78,7 +101,7 @@ def _member(blob: Blob, start: int, info: zipfile.ZipInfo, files: Files) -> Blob
             "Unzip the file and convert what comes out.",
         )
     if info.compress_type == zipfile.ZIP_DEFLATED:
-        source = Deflated(blob.slice(start, info.compress_size), size, name, files)
+        source = Deflated(stored, size, name, files)
         offset, checksum = 0, None
     elif size != info.compress_size:
         raise damaged(f"the member {name} has two different sizes")

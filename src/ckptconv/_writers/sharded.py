@@ -6,18 +6,18 @@ import glob
 import json
 import math
 import os
+import posixpath
 from functools import partial
 from typing import Any
 
 from .._checkpoint.checkpoint import Checkpoint
-from .._checkpoint.model import Shards
+from .._checkpoint.model import Shards, WeightsName
 from .._checkpoint.structure import entries, tensor_in, values_of
 from .._errors import bad_option
 from .._pickles.nodes import Dict, Node, Pickle
 from .._report import Snippet
 from .._tables.formats import SAFETENSORS, SHARDED_PT, SHARDED_SAFETENSORS, ZIP, Format
 from . import safetensors, torch_zip
-from .libraries import library_snippet
 from .pickled import plan_archive
 from .storages import plan_storages
 from .writer import Contents, Loading, OutputFile, Writer, quoted
@@ -45,22 +45,18 @@ def _split(
     return list(groups.values())
 
 
-def _names(shards: Shards | None, kind: Format) -> tuple[str, str, str]:
+def _names(weights: WeightsName | None, kind: Format) -> tuple[str, str, str]:
     """The shards' stem and suffix, and the index's name."""
     suffix = "safetensors" if kind is SAFETENSORS else "bin"
-    stem, tail = "model", "json"
-    if shards is not None:
-        head, _, tail = shards.index_name.partition(".index.")
-        stem = head.rpartition(".")[0] or head
-    if stem in ("model", "pytorch_model") and (shards is None or shards.format is not kind):
-        stem = "model" if kind is SAFETENSORS else "pytorch_model"
-    variant = tail.removesuffix("json").rstrip(".")
-    return f"{stem}.{variant}".rstrip("."), suffix, f"{stem}.{suffix}.index.{tail}"
+    stem = weights.stem_for(kind is SAFETENSORS) if weights else "model"
+    stem = posixpath.join(weights.folder, stem) if weights else stem
+    variant = f".{weights.variant}" if weights and weights.variant else ""
+    return stem + variant, suffix, f"{stem}.{suffix}.index{variant}.json"
 
 
 def _plan(kind: Format, contents: Contents) -> list[OutputFile]:
     """`kind` is the format of each shard."""
-    checkpoint, shards = contents.checkpoint, contents.shards
+    checkpoint, shards = contents.checkpoint, contents.part.shards
     if entries(checkpoint.root) is not checkpoint.root:
         raise bad_option("That selection is not a set of weights. Give -o a file's name.")
     held = values_of(checkpoint.root)
@@ -69,13 +65,13 @@ def _plan(kind: Format, contents: Contents) -> list[OutputFile]:
     if kind is not SAFETENSORS:
         plan_storages(contents.tensors, contents.reshaped)
     groups = _split(held, shards, contents.options.max_shard_size)
-    stem, suffix, index_name = _names(shards, kind)
+    stem, suffix, index_name = _names(contents.part.weights, kind)
     files = []
     weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
         file = _plan_shard(kind, group, contents)
         file.name = f"{stem}-{number:05}-of-{len(groups):05}.{suffix}"
-        weight_map |= dict.fromkeys(group, file.name)
+        weight_map |= dict.fromkeys(group, posixpath.basename(file.name))
         files.append(file)
     index = _index(shards, weight_map, sum(map(_size, held.values())))
     return [*files, OutputFile([json.dumps(index, indent=2).encode() + b"\n"], index_name)]
@@ -99,9 +95,7 @@ def _index(shards: Shards | None, weight_map: dict[str, str], size: int) -> dict
 
 
 def _snippet(kind: Format, loading: Loading) -> Snippet:
-    """Without a config that names its class, a model is only a state dict."""
-    if (snippet := library_snippet(loading)) is not None:
-        return snippet
+    """For shards that no library claims."""
     module, writer = (
         ("safetensors.torch", safetensors) if kind is SAFETENSORS else ("torch", torch_zip)
     )

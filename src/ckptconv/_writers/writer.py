@@ -6,10 +6,10 @@ import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._checkpoint.checkpoint import Checkpoint
-from .._checkpoint.model import Shards
+from .._checkpoint.model import Part
 from .._checkpoint.tensors import AnyTensor, Tensor
 from .._options import Options
 from .._report import Snippet
@@ -26,7 +26,7 @@ class Contents(NamedTuple):
     tensors: Collection[AnyTensor]
     options: Options
     reshaped: bool  # whether storages may hold data that nothing uses any more
-    shards: Shards | None
+    part: Part
     files: Files  # whose spool takes the checkpoints that a pickle holds as bytes
 
 
@@ -55,7 +55,6 @@ class Loading(NamedTuple):
     weights_only: bool
     from_python_2: bool  # whether it has strings that only latin1 can decode
     names: Sequence[str]  # of the checkpoints in it, if it is a folder
-    config: dict[str, Any]
 
 
 def quoted(text: str) -> str:

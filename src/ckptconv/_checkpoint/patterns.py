@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable
 
-from .._checkpoint.weights import unquoted
 from .._errors import OptionError
+from .weights import unquoted
 
 
 def matches(pattern: str, path: str) -> bool:
@@ -27,6 +27,29 @@ def matches(pattern: str, path: str) -> bool:
 def covers(pattern: str, path: str) -> bool:
     """Whether the pattern matches the path or something that it is inside."""
     return matches(pattern, path) or matches(f"{pattern}.*", path)
+
+
+def file_patterns(patterns: Iterable[str], name: str) -> list[str]:
+    """Those that match a whole file of a model. `*bias` must not, so they need a folder in them."""
+    return [p for p in patterns if p == name or ("/" in p and ":" not in p and matches(p, name))]
+
+
+class Matches:
+    """Which of the user's patterns have matched anything, in any part of a model."""
+
+    def __init__(self) -> None:
+        self._used: set[tuple[str, str]] = set()
+        self._paths: dict[str, list[str]] = {}
+
+    def note(self, flag: str, used: Iterable[str], paths: Iterable[str] = ()) -> None:
+        """`paths` are for suggestions."""
+        self._used.update((flag, pattern) for pattern in used)
+        self._paths.setdefault(flag, []).extend(itertools.islice(paths, 20_000))
+
+    def require(self, flag: str, patterns: Iterable[str]) -> None:
+        for pattern in patterns:
+            if (flag, pattern) not in self._used:
+                raise no_match(flag, pattern, self._paths.get(flag, ()))
 
 
 def _dots(path: str) -> list[int]:

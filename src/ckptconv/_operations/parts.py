@@ -1,0 +1,84 @@
+"""Starts a conversion for each part of a model, with the options and writer that fit it."""
+
+from __future__ import annotations
+
+import posixpath
+from dataclasses import replace
+
+from .._checkpoint.dialect import Context
+from .._checkpoint.inventory import Inventory
+from .._checkpoint.model import Model, Part
+from .._checkpoint.patterns import Matches
+from .._checkpoint.tensors import Tensor
+from .._errors import bad_option
+from .._options import Options
+from .._passes.conversion import Conversion, WholeConversion
+from .._readers.embedded import open_embedded
+from .._readers.json_file import object_or_empty
+from .._tables.libraries import CONFIG, SHARD_READERS
+from .._writers import settle_writer
+from .._writers.whole import part_writer
+from .._writers.writer import Writer
+
+
+def add_parts(
+    whole: WholeConversion, context: Context, writer: Writer | None, writes: bool
+) -> None:
+    """`writer` is for a source that becomes one checkpoint."""
+    model, matches = whole.model, Matches()
+    if whole.options.variant and not model.format.is_folder:
+        raise bad_option(
+            "--variant chooses among the weights in a model's folder. Name the folder."
+        )
+    for part in model.parts:
+        budget = part.budget or context.budget
+        inventory = open_embedded(part.checkpoint, context._replace(budget=budget))
+        _name_tensors(inventory, f"{part.label}:" if part.label else "")
+        options = _options_for(part, model, whole.options) if model.is_whole else whole.options
+        if model.is_whole and writes:
+            flag = options.format or ("safetensors" if options.max_shard_size else None)
+            own = part_writer(part, flag, in_shards=bool(options.max_shard_size))
+        else:
+            own = settle_writer(writer, part.checkpoint.format, options.state_dict)
+        whole.parts.append(
+            Conversion(
+                whole.source, model, part, options, own, whole.files, budget, inventory, matches
+            )
+        )
+    if model.is_whole and writes:
+        _refuse_unused_options(whole)
+
+
+def _options_for(part: Part, model: Model, options: Options) -> Options:
+    """Training state, and an archive's members, keep the shape that their loader expects."""
+    if part.weights is None:
+        kept = replace(options, format=None, select=None, state_dict=False, max_shard_size=None)
+        is_beside_weights = model.parts[0].weights is not None
+        return replace(kept, rename=(), strip_prefix=False) if is_beside_weights else kept
+    folder = part.weights.folder
+    config = object_or_empty(model.files.get(posixpath.join(folder, CONFIG)))
+    may_shard = part.shards or any(key in config for key in SHARD_READERS)
+    return replace(
+        options,
+        select=None if folder else options.select,
+        max_shard_size=options.max_shard_size if may_shard else None,
+    )
+
+
+def _refuse_unused_options(whole: WholeConversion) -> None:
+    for name in ("select", "max_shard_size", "state_dict", "format"):
+        asked = getattr(whole.options, name)
+        if asked and asked != "pt" and not any(getattr(c.options, name) for c in whole.parts):
+            raise bad_option(
+                f"--{name.replace('_', '-')} fits no part of this model, whose library would not "
+                "load the result. Leave it out, or name one of the model's files."
+            )
+
+
+def _name_tensors(inventory: Inventory, label: str) -> None:
+    """So that an error in reading one can say which it was."""
+    for tensor, paths in inventory.tensors.items():
+        if type(tensor) is Tensor:
+            tensor.path, checksum = label + paths[0], tensor.storage.blob.checksum
+            if checksum is not None and checksum.size == tensor.storage.size:
+                checksum.tensor = checksum.tensor or tensor.path

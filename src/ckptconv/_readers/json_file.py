@@ -1,0 +1,55 @@
+"""Reads a model's configs and indexes."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from .._errors import ReadError
+from .._streaming.blobs import Blob
+from .._tables import limits
+from .._trees.source import HEAD_BYTES
+from . import foreign
+
+
+def read_json(blob: Blob, name: str) -> dict[str, Any]:
+    value = _parsed(blob, name)
+    if not isinstance(value, dict):
+        raise ReadError("damaged", f"{name} does not hold a JSON object. Download it again.")
+    return value
+
+
+def json_or_none(blob: Blob | None) -> Any:
+    """For a file that only informs the conversion, and is the model's own affair if it is bad."""
+    try:
+        return blob and _parsed(blob, "")
+    except ReadError as error:
+        if error.code in ("damaged", "not-a-checkpoint", "limit"):
+            return None
+        raise
+
+
+def object_or_empty(blob: Blob | None) -> dict[str, Any]:
+    value = json_or_none(blob)
+    return value if isinstance(value, dict) else {}
+
+
+def _parsed(blob: Blob, name: str) -> Any:
+    data = blob.read_all(limits.DIRECTORY_BYTES, name)
+    if data.count(b"[") + data.count(b"{") > limits.PICKLE_OBJECTS // 2:
+        raise limits.exceeded(f"{name} has too many entries")
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        if data and (refusal := foreign.refusal_by_head(data[:HEAD_BYTES])) is not None:
+            raise ReadError(refusal.code, f"{name}: {refusal.message}") from None
+        raise ReadError(
+            "damaged", f"{name} is not valid JSON ({error}). Correct it, or download it again."
+        ) from None
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
+    for _ in range(limits.JSON_DEPTH):  # json writes less deep than it reads
+        contents = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in contents for item in items if isinstance(item, dict | list)]
+    if level:
+        raise limits.exceeded(f"{name} nests more than {limits.JSON_DEPTH} levels deep")
+    return value

@@ -1,0 +1,101 @@
+"""Which of a folder's files its library loads, going by their names."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from .._checkpoint.model import WeightsName
+from .._errors import OptionError
+from .._tables import libraries
+from .._tables.targets import TARGETS
+
+_OURS = ".report.json"
+_MODULES_WITH_WEIGHTS = ("Transformer", "Dense")  # of sentence-transformers
+
+
+class Copy(NamedTuple):
+    """One file, or one index, of a set of weights."""
+
+    name: str
+    weights: WeightsName
+
+
+def has_library_stem(name: str) -> bool:
+    """Whether it is named as weights, a shard of them or their index."""
+    base = posixpath.basename(name)
+    stem = base.partition(".")[0].partition("-")[0]
+    is_known = stem in libraries.STEMS or stem in libraries.STEMS.values()
+    return is_known and bool({"bin", "safetensors"} & set(base.split(".")))
+
+
+def named_folders(pipeline: Any, modules: Any, names: Collection[str]) -> dict[str, bool]:
+    """Those that model_index.json or modules.json name, and whether each should hold weights."""
+    found = {}
+    for folder, kind in pipeline.items() if isinstance(pipeline, dict) else ():
+        if isinstance(kind, list) and len(kind) == 2 and isinstance(kind[1], str):
+            is_model = bool(re.search("Model|Autoencoder|Checker", kind[1]))
+            found[folder] = is_model or f"{folder}/{libraries.CONFIG}" in names
+    for module in modules if isinstance(modules, list) else ():
+        if isinstance(module, dict) and isinstance(module.get("path"), str):
+            found[module["path"].strip("./")] = str(module.get("type")).endswith(
+                _MODULES_WITH_WEIGHTS
+            )
+    return found
+
+
+def loaded_folders(names: Collection[str], named: Collection[str]) -> set[str]:
+    """A folder with a config of its own can be loaded with `subfolder=`, or as an adapter."""
+    marked = (posixpath.dirname(n) for n in names if posixpath.basename(n) in libraries.MARKERS)
+    own = {folder for folder in marked if set(folder.split("/")).isdisjoint(libraries.NEVER_LOADED)}
+    return {"", *named, *own}
+
+
+def earlier_outputs(names: Collection[str]) -> set[str]:
+    """What converting the folder file by file has left in it. Those would pass for variants."""
+    outputs = [name.removesuffix(_OURS) for name in names if name.endswith(_OURS)]
+    tagged = {name for name in outputs if not TARGETS.keys().isdisjoint(name.split(".")[1:])}
+    inside = tuple(f"{name}/" for name in tagged)
+    return {n for n in names if n.removesuffix(_OURS) in tagged or n.startswith(inside)}
+
+
+def sets_of_weights(
+    names: Collection[str], folders: set[str], index: str | None
+) -> list[list[Copy]]:
+    """Each set's copies, the best first. The root's main set leads. `index` is one to insist on."""
+    found = [Copy(n, w) for n in names if (w := WeightsName.of(n)) and w.folder in folders]
+    known = [copy for copy in found if copy.weights.family in libraries.STEMS]
+    if index is not None:
+        odd = WeightsName("", index.split(".index.")[0].rsplit(".", 1)[0], "", False, True)
+        known = [Copy(index, WeightsName.of(index) or odd), *(c for c in known if c.weights.folder)]
+    elif not any(copy.weights.folder == "" for copy in known):
+        known += [copy for copy in found if copy.weights.folder == ""][:1]
+    sets: dict[tuple[str, str, str], list[Copy]] = {}
+    for copy in sorted(known, key=_preference):
+        sets.setdefault(copy.weights.identity, []).append(copy)
+    return list(sets.values())
+
+
+def _preference(copy: Copy) -> tuple[object, ...]:
+    weights, stems = copy.weights, [*libraries.STEMS, copy.weights.family]
+    kind = not weights.is_safetensors, not weights.is_index, weights.stem != weights.family
+    return weights.folder, stems.index(weights.family), weights.variant, kind
+
+
+def keep_variant(sets: list[list[Copy]], variant: str) -> list[list[Copy]]:
+    """As diffusers does, a part that lacks the variant gives its plain weights."""
+    wanted = "" if variant == libraries.PLAIN_VARIANT else variant
+    present = {copies[0].weights.identity for copies in sets}
+    if wanted not in (name for _, _, name in present):
+        names = sorted({name or libraries.PLAIN_VARIANT for _, _, name in present})
+        raise OptionError(
+            "no-match", f"The model has no variant {variant}. It has: {', '.join(names) or 'none'}."
+        )
+
+    def is_kept(folder: str, family: str, own: str) -> bool:
+        best = next((v for v in (wanted, "") if (folder, family, v) in present), own)
+        return own == best
+
+    return [copies for copies in sets if is_kept(*copies[0].weights.identity)]

@@ -1,0 +1,166 @@
+"""Every call to huggingface_hub. It keeps to calls that the releases from 0.34 on all have."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors, utils
+
+from .._errors import CheckpointError, ReadError, WriteError, reason
+from .folder import names_in
+
+_SECONDS = 30
+_CHECK_NAME = "Check its name. If it is private, log in with `hf auth login`."
+_ACCEPT = "If it is gated, accept its terms on huggingface.co, then log in with `hf auth login`."
+_ERRORS = (  # the first that fits: a gated repository's error is a kind of a missing one's
+    (errors.GatedRepoError, "no-access", f"The Hub does not let you read {{}}. {_ACCEPT}"),
+    (errors.RevisionNotFoundError, "not-found", "{} has no such revision. Check what follows @."),
+    (errors.RepositoryNotFoundError, "not-found", f"The Hub has no repository {{}}. {_CHECK_NAME}"),
+    (errors.HFValidationError, "not-found", "{} is not a repository's name. Check it."),
+)
+_STATUSES = {  # a mirror may give only these
+    401: ("no-access", f"The Hub does not let you read {{}}. {_CHECK_NAME}"),
+    403: ("no-access", f"The Hub does not let you read {{}}. Check its name. {_ACCEPT}"),
+    404: ("not-found", f"The Hub has no repository {{}}, or no such revision of it. {_CHECK_NAME}"),
+}
+
+
+class Repository:
+    """One commit of it, which is settled at the first use."""
+
+    def __init__(
+        self, name: str, kind: str, revision: str, tell: Callable[[str], None] | None
+    ) -> None:
+        self.name = name
+        self.is_offline = constants.HF_HUB_OFFLINE
+        self._kind = kind
+        self._revision = revision
+        self._tell = tell
+        self._cache = Path(constants.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}")
+
+    @cached_property
+    def commit(self) -> str:
+        if not self.is_offline:
+            with self._explained():
+                info = hub.repo_info(
+                    self.name, repo_type=self._kind, revision=self._revision, timeout=_SECONDS
+                )
+                int(str(info.sha), 16)
+                return str(info.sha)
+        ref = self._cache / "refs" / self._revision
+        commit = ref.read_text().strip() if ref.is_file() else self._revision
+        if not (self._cache / "snapshots" / commit).is_dir():
+            raise ReadError(
+                "network",
+                f"HF_HUB_OFFLINE is set, and {self.name} is not in the cache. Unset it, and try "
+                "again.",
+            )
+        return commit
+
+    @property
+    def _snapshot(self) -> Path:
+        return self._cache / "snapshots" / self.commit
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Of each file. Offline, only those in the cache are known."""
+        if self.is_offline:
+            paths = {name: self._snapshot / name for name in names_in(self._snapshot)}
+            return {name: path.stat().st_size for name, path in paths.items() if path.is_file()}
+        commit = self.commit
+        with self._explained():
+            items = hub.list_repo_tree(
+                self.name, repo_type=self._kind, revision=commit, recursive=True
+            )
+            files = {item.path: item.size for item in items if hasattr(item, "size")}
+        return {name: size for name, size in files.items() if _stays_inside(name)}
+
+    def has_cached(self, name: str) -> bool:
+        return (self._snapshot / name).is_file()
+
+    def download(self, name: str, why: str) -> Path:
+        if self.has_cached(name):
+            return self._snapshot / name
+        if self._tell and why:
+            self._tell(f"Downloading the whole of {name}, because {why}.")
+        with self._explained(), _progress_bars(shown=self._tell is not None):
+            path = hub.hf_hub_download(self.name, name, repo_type=self._kind, revision=self.commit)
+        return Path(path)
+
+    def record_revision(self) -> None:
+        """A download by commit does not, and the name alone would then not be found offline."""
+        if not self.is_offline and self._revision != self.commit and self._snapshot.is_dir():
+            ref = self._cache / "refs" / self._revision
+            with suppress(OSError):  # the cache may be read-only
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                ref.write_text(self.commit)
+
+    def read(self, name: str, start: int, end: int) -> bytes:
+        url = hub.hf_hub_url(self.name, name, repo_type=self._kind, revision=self.commit)
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        with self._explained():
+            response = utils.http_backoff(
+                "GET",
+                url,
+                headers=utils.build_hf_headers() | headers,
+                timeout=_SECONDS,
+                max_retries=2,
+            )
+            utils.hf_raise_for_status(response)
+            data: bytes = response.content
+            data = data if response.status_code == 206 else data[start:end]
+            if len(data) != end - start:
+                raise ConnectionError(f"only part of {name} came")
+        return data
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each release of the library has its own client's exceptions
+            raise self._explanation(error) from error
+
+    def _explanation(self, error: Exception) -> CheckpointError:
+        if isinstance(error, OSError) and error.errno in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+            errno.EFBIG,
+            errno.EACCES,
+            errno.EROFS,
+        ):
+            return WriteError(
+                "unwritable",
+                f"Cannot write to the Hugging Face cache: {reason(error)}. Free some space, or set "
+                "HF_HUB_CACHE to a folder that has room.",
+            )
+        status = getattr(getattr(error, "response", None), "status_code", 0)
+        known = (row[1:] for row in _ERRORS if isinstance(error, row[0]))
+        if (found := next(known, _STATUSES.get(status))) is not None:
+            return ReadError(found[0], found[1].format(self.name))
+        detail = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+        return ReadError(
+            "network",
+            f"The connection to the Hub failed while reading {self.name} ({detail}). Try again: "
+            "finished files are kept. For a model that is cached, set HF_HUB_OFFLINE=1.",
+        )
+
+
+def _stays_inside(name: str) -> bool:
+    return "\\" not in name and not {"", ".", ".."} & set(name.split("/"))
+
+
+@contextmanager
+def _progress_bars(shown: bool) -> Iterator[None]:
+    hide = not shown and not utils.are_progress_bars_disabled()
+    if hide:
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hide:
+            utils.enable_progress_bars()

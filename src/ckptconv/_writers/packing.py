@@ -1,0 +1,54 @@
+"""Packs a model's members as the archive that they came from. Each keeps its own header's time."""
+
+from __future__ import annotations
+
+import copy
+import gzip
+import shutil
+import tarfile
+import zipfile
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import IO
+
+from .._checkpoint.model import Packing
+from .._trees.tree import Kind
+
+_ZIP_FIELDS = ("compress_type", "comment", "create_system", "external_attr", "internal_attr")
+
+
+def pack(packing: Packing, staged: Callable[[str], Path], file: IO[bytes]) -> None:
+    """`staged` gives the file that holds a member. No member's name is ever used as a path."""
+    {"zip": _pack_zip, "tar": _pack_tar}[packing.container](packing, staged, file)
+
+
+def _pack_zip(packing: Packing, staged: Callable[[str], Path], file: IO[bytes]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for entry in packing.entries:
+            info = zipfile.ZipInfo(entry.name, entry.header.date_time)
+            for name in _ZIP_FIELDS:
+                setattr(info, name, getattr(entry.header, name))
+            if entry.kind is not Kind.FILE:
+                archive.writestr(info, b"")
+                continue
+            info.file_size = staged(entry.name).stat().st_size
+            with staged(entry.name).open("rb") as data, archive.open(info, "w") as member:
+                shutil.copyfileobj(data, member, 1 << 20)
+
+
+def _pack_tar(packing: Packing, staged: Callable[[str], Path], file: IO[bytes]) -> None:
+    compressed = (
+        gzip.GzipFile("", "wb", 6, file, mtime=0) if packing.is_gzipped else nullcontext(file)
+    )
+    with compressed as stream, tarfile.open(fileobj=stream, mode="w") as archive:
+        for entry in packing.entries:
+            info = copy.copy(entry.header)
+            info.pax_headers = {k: v for k, v in info.pax_headers.items() if k != "size"}
+            if entry.kind is not Kind.FILE:
+                info.size = 0
+                archive.addfile(info)
+                continue
+            info.size = staged(entry.name).stat().st_size
+            with staged(entry.name).open("rb") as data:
+                archive.addfile(info, data)

@@ -1,0 +1,147 @@
+"""Archives that come out as the archives that they were."""
+
+import io
+import os
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from support import assert_bits, codes, files_in, save, write_zip
+
+import ckptconv
+
+THIRDS = torch.arange(1.0, 7).double() / 3
+
+
+def saved(value=THIRDS, **options):
+    buffer = io.BytesIO()
+    path = save({"w": value}, "member", "cuda:0", **options)
+    buffer.write(path.read_bytes())
+    path.unlink()
+    return buffer.getvalue()
+
+
+def write_tar(path, named, mode="w"):
+    with tarfile.open(path, mode) as archive:
+        for name, data in named.items():
+            info = tarfile.TarInfo(name)
+            info.mtime, info.uname = 1_600_000_000, "someone"
+            if isinstance(data, bytes):
+                info.size = len(data)
+            else:
+                info.type, info.linkname = data
+            archive.addfile(info, io.BytesIO(data) if info.isreg() else None)
+    return Path(path)
+
+
+def unpacked(path):
+    """Each member's header, and its bytes."""
+    if zipfile.is_zipfile(path) and Path(path).read_bytes().startswith(b"PK"):
+        with zipfile.ZipFile(path) as archive:
+            return {
+                i.filename: ((i.date_time, i.compress_type), archive.read(i))
+                for i in archive.infolist()
+            }
+    with tarfile.open(path) as archive:
+        return {
+            i.name: (
+                (i.type, i.linkname, i.mtime, i.uname),
+                archive.extractfile(i).read() if i.isreg() else None,
+            )
+            for i in archive
+        }
+
+
+MEMBERS = {
+    "data": b"{}",
+    "a.pth": saved,
+    "sub/weights.th": lambda: saved(legacy=True),
+    "bare": saved,
+}
+MEMBERS |= {"tokenizer.model": b"\n\x0e", "../outside.pt": saved, "__MACOSX/._a.pth": b"\0\5"}
+LINKS = {"folder": (tarfile.DIRTYPE, ""), "link.pt": (tarfile.SYMTYPE, "../secret.pt")}
+KINDS = {
+    "agent.zip": lambda path, named: write_zip(
+        path, named | {"empty/": b""}, "", zipfile.ZIP_DEFLATED
+    ),
+    "agent.tar": lambda path, named: write_tar(path, named | LINKS),
+    "agent.tar.gz": lambda path, named: write_tar(path, named | LINKS, "w:gz"),
+    "agent.nemo": lambda path, named: write_tar(path, named, "w:gz"),
+}
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_checkpoints_are_converted_and_all_else_is_kept(name):
+    Path("in").mkdir()
+    source = KINDS[name](f"in/{name}", {k: v() if callable(v) else v for k, v in MEMBERS.items()})
+    assert not ckptconv.check(source).ready
+    report = ckptconv.convert(source, verify=True)
+    output = Path("in", name.replace("agent", "agent.mps"))
+    assert files_in(".") == sorted([str(source), str(output), f"{output}.report.json"])
+    assert (report.output_format, report.output_size) == ("model", output.stat().st_size)
+    assert output.read_bytes()[:2] == source.read_bytes()[:2]
+    before, after = unpacked(source), unpacked(output)
+    assert [(k, v[0]) for k, v in after.items()] == [(k, v[0]) for k, v in before.items()]
+    for member, (_, data) in after.items():
+        if callable(MEMBERS.get(member)):
+            assert_bits(torch.load(io.BytesIO(data))["w"], THIRDS.float())
+        else:
+            assert data == before[member][1]
+    assert "sub/weights.th:w" in [change.path for change in report.changes]
+    assert ckptconv.check(output).ready and ckptconv.diff(source, output, rtol=1e-7).equal
+    os.utime(source, (1, 1))
+    again = output.with_name(f"again{name}")
+    assert ckptconv.convert(source, again).written and again.read_bytes() == output.read_bytes()
+
+
+def test_an_archive_of_one_checkpoint_is_unpacked_unless_asked():
+    source = write_zip("net.zip", {"params.json": b"{}", "net.pt": saved()}, "")
+    report = ckptconv.convert(source)
+    assert (report.output, report.omitted, codes(report)) == (
+        "net.mps.pt",
+        ["params.json"],
+        ["part-of-model"],
+    )
+    assert report.findings[0].help.endswith("ckptconv convert net.zip -o net.mps.zip")
+    assert {change.path for change in ckptconv.convert(source, "net.mps.zip").changes} == {"w"}
+    assert list(unpacked("net.mps.zip")) == ["params.json", "net.pt"]
+
+
+def test_nemo_is_whole_unless_its_weights_are_asked_for():
+    source = write_tar("asr.nemo", {"./config.yaml": b"a: 1", "./weights.ckpt": saved()})
+    outputs = [
+        ckptconv.convert(source, **o).output
+        for o in ({}, {"format": "safetensors"}, {"state_dict": True})
+    ]
+    assert outputs == ["asr.mps.nemo", "asr.mps.safetensors", "asr.mps.pt"]
+
+
+@pytest.mark.parametrize(
+    ("member", "options", "code"),
+    [
+        (lambda: saved(THIRDS * 1e300), {}, "not-ready"),
+        (lambda: saved()[:-99], {}, "truncated"),
+        (saved, {"format": "safetensors"}, "not-a-checkpoint"),
+        (saved, {"output": "one.pt"}, "not-a-checkpoint"),
+    ],
+)
+def test_a_failure_names_the_member_and_leaves_nothing(member, options, code):
+    source = write_zip("in.zip", {"a.pt": saved(), "b.pt": member()}, "")
+    with pytest.raises(ckptconv.CheckpointError, match=r"b\.pt") as caught:
+        ckptconv.convert(source, **options)
+    assert caught.value.code == code and files_in(".") == ["in.zip"]
+
+
+def test_what_an_archive_keeps_unchanged_is_named():
+    inner = write_zip("inner.zip", {"c.pt": saved()}, "").read_bytes()
+    named = {
+        "config.json": b'{"dtype": "float64"}',
+        "a.pt": saved(),
+        "b.pt": saved(),
+        "c.pt.zip": inner,
+    }
+    report = ckptconv.convert(write_zip("in.zip", named, ""))
+    assert codes(report) == ["not-converted", "config-dtype"]
+    assert unpacked(report.output)["config.json"][1] == named["config.json"]

@@ -1,0 +1,206 @@
+"""Which of a model's files are converted, copied and left out. Real libraries are in interop/."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, assert_bits, codes, files_in, run, weights_in, write_model
+
+import ckptconv
+
+THIRDS = torch.arange(1.0, 7).double() / 3
+WEIGHTS = {"fc.weight": THIRDS.view(2, 3).clone(), "fc.bias": THIRDS[:2].clone()}
+BLOCKED = {"w": torch.ones([1] * 17)}
+POINTER = b"version https://git-lfs.github.com/spec/v1\nsize 9\n"
+CONFIG = {"model_type": "made-up", "dtype": "float64", "towers": [{"dtype": "float64"}]}
+PIPELINE = {
+    "model_index.json": {"unet": ["diffusers", "UNet2DModel"], "checker": [None, None]},
+    "unet/config.json": {"_class_name": "UNet2DModel"},
+    "unet/diffusion_pytorch_model.bin": WEIGHTS,
+    "unet/diffusion_pytorch_model.fp16.bin": {k: v.half() for k, v in WEIGHTS.items()},
+    "text/config.json": CONFIG,
+    "text/model.safetensors": WEIGHTS,
+}
+SENTENCES = {
+    "modules.json": [{"path": "", "type": "Transformer"}, {"path": "2_Dense", "type": "Dense"}],
+    "config.json": CONFIG,
+    "pytorch_model.bin": WEIGHTS,
+    "2_Dense/pytorch_model.bin": WEIGHTS,
+}
+
+
+def failure(*arguments, **options):
+    before = files_in(".")
+    with pytest.raises(ckptconv.CheckpointError) as caught:
+        ckptconv.convert(*arguments, **options)
+    assert files_in(".") == before
+    return caught.value
+
+
+def test_each_file_is_converted_copied_or_listed():
+    converted = {
+        "model.safetensors": WEIGHTS,
+        "model.ema.safetensors": WEIGHTS,
+        "optimizer.pt": WEIGHTS,
+    }
+    copied = {"tokenizer.model": b"\n\x0e", "training_args.bin": {"lr": 1}, "extra.pt": BLOCKED}
+    copied |= {"original/config.json": {}, "original/model.safetensors": BLOCKED}
+    omitted = {"pytorch_model.bin": BLOCKED, "model.fp16.safetensors": POINTER, "tf_model.h5": b"x"}
+    omitted |= {"onnx/model.onnx": b"x", "openvino/openvino_model.bin": b"x"}
+    source = write_model("model", {"config.json": CONFIG, **converted, **copied, **omitted})
+    report = ckptconv.convert(source, "out", verify=True)
+    assert (report.source_format, report.output_format, report.ready) == ("model", "model", True)
+    assert files_in("out") == sorted(["config.json", *converted, *copied])
+    assert sorted(report.omitted) == sorted(omitted)
+    for name in converted:
+        assert_bits(weights_in(f"out/{name}")["fc.bias"], THIRDS[:2].float())
+    for name in copied:
+        assert Path("out", name).read_bytes() == (source / name).read_bytes()
+    assert sorted((f.code, f.path) for f in report.findings) == [
+        ("missing-part", "model.fp16.safetensors"),
+        ("not-converted", "extra.pt"),
+        ("not-converted", "original/model.safetensors"),
+    ]
+    assert "float64" not in Path("out/config.json").read_text()
+
+
+def test_safetensors_get_their_loaders_names_and_training_state_keeps_its_own():
+    state = {"optimizer.pt": WEIGHTS, "scheduler.pt": {"step": 1}}
+    source = write_model(
+        "model",
+        SENTENCES | state | {"lora/adapter_config.json": {}, "lora/adapter_model.bin": WEIGHTS},
+    )
+    ckptconv.convert(source, "out", format="safetensors")
+    names = ["2_Dense/model.safetensors", "lora/adapter_model.safetensors", "model.safetensors"]
+    assert [name for name in files_in("out") if not name.endswith(".json")] == [*names, *state]
+    assert ckptconv.diff(source, "out", rtol=1e-7).equal
+    ckptconv.convert("out", "back", format="pt")
+    assert files_in("back") == files_in(source)
+
+
+def test_paths_name_their_part_and_patterns_match_them():
+    source = write_model("model", SENTENCES | {"original/big.pth": b"x"})
+    paths = [tensor.path for tensor in ckptconv.inspect(source).tensors]
+    assert paths == [*WEIGHTS, *(f"2_Dense/pytorch_model.bin:{key}" for key in WEIGHTS)]
+    options = {"drop": ["2_Dense/*:fc.bias", "original/*"], "dtype": "float16", "keep": "fc.*"}
+    report = ckptconv.convert(source, "out", **options)
+    assert report.omitted == ["2_Dense/pytorch_model.bin:fc.bias", "original/big.pth"]
+    assert {k: v.dtype for k, v in weights_in("out/2_Dense/pytorch_model.bin").items()} == {
+        "fc.weight": torch.float16
+    }
+    assert weights_in("out/pytorch_model.bin")["fc.bias"].dtype == torch.float32
+    assert json.loads(Path("out/config.json").read_text())["dtype"] == "float32"
+    assert failure(source, "other", drop="3_Dense/*:x").code == "no-match"
+
+
+def test_a_blocker_in_one_part_writes_nothing():
+    source = write_model("model", SENTENCES | {"2_Dense/pytorch_model.bin": {"w": THIRDS * 1e300}})
+    (blocker,) = failure(source, "out").report.findings
+    assert (blocker.code, blocker.path) == ("overflow", "2_Dense/pytorch_model.bin:w")
+
+
+@pytest.mark.parametrize(("variant", "kept"), [("fp16", ".fp16.bin"), ("default", ".bin")])
+def test_one_variant_is_kept_where_a_part_has_it(variant, kept):
+    ckptconv.convert(write_model("pipe", PIPELINE), "out", variant=variant)
+    weights = [name for name in files_in("out") if not name.endswith(".json")]
+    assert weights == ["text/model.safetensors", f"unet/diffusion_pytorch_model{kept}"]
+    assert "default, fp16" in failure("pipe", "other", variant="ema").message
+    assert failure("pipe/text/model.safetensors", variant="fp16").code == "bad-option"
+
+
+def test_one_file_comes_from_the_main_weights_only():
+    report = ckptconv.convert(write_model("model", SENTENCES), "one.safetensors")
+    assert (
+        weights_in("one.safetensors").keys()
+        == WEIGHTS.keys()
+        == ckptconv.load("model", "cpu").keys()
+    )
+    assert "2_Dense/pytorch_model.bin" in report.omitted
+    assert "Name one of its files" in failure(write_model("pipe", PIPELINE), "x.pt").message
+
+
+def test_only_parts_whose_library_reads_shards_are_sharded():
+    ckptconv.convert(write_model("model", SENTENCES), "out", max_shard_size=1)
+    assert {"model.safetensors.index.json", "2_Dense/pytorch_model.bin"} < set(files_in("out"))
+    assert (
+        ckptconv.inspect("out").format == "sharded"
+        and ckptconv.diff("model", "out", rtol=1e-7).equal
+    )
+
+
+def test_a_model_with_its_own_names_has_every_checkpoint_converted():
+    ckptconv.convert(
+        write_model("model", {"config.json": {}, "G_100.pth": WEIGHTS, "v.bin": b"text"}), "out"
+    )
+    assert_bits(weights_in("out/G_100.pth")["fc.bias"], THIRDS[:2].float())
+    assert (
+        failure(write_model("onnx", {"config.json": {}, "model.onnx": b"x"}), "x").code
+        == "no-checkpoint"
+    )
+
+
+def test_a_missing_part_is_named_and_a_pointer_is_an_error():
+    source = write_model("pipe", {k: v for k, v in PIPELINE.items() if not k.endswith(".bin")})
+    assert [(f.code, f.path) for f in ckptconv.convert(source, "out").findings] == [
+        ("missing-part", "unet")
+    ]
+    write_model(source, {"unet/diffusion_pytorch_model.bin": POINTER})
+    assert "unet/diffusion_pytorch_model.bin: This is a Git LFS" in failure(source, "other").message
+
+
+def test_tied_once_keeps_the_first_name():
+    tied = {"embed": THIRDS, "part": THIRDS[:2], "head": THIRDS.detach(), "copy": THIRDS.clone()}
+    source = write_model("model", {"config.json": {}, "pytorch_model.bin": tied})
+    report = ckptconv.convert(source, "out", format="safetensors", tied="once")
+    assert sorted(weights_in("out/model.safetensors")) == ["copy", "embed", "part"]
+    assert report.omitted == ["head"]
+
+
+def test_update_sees_every_file():
+    source = write_model("model", SENTENCES)
+    assert [ckptconv.convert(source, "out", update=True).written for _ in range(2)] == [True, False]
+    os.utime("model/2_Dense/pytorch_model.bin", (1, 1))
+    assert ckptconv.convert(source, "out", update=True).written
+
+
+def test_a_search_stays_a_search_and_gives_the_command_for_the_whole():
+    write_model("zoo/bert", SENTENCES | {"tokenizer.model": b"IQ== 0", "spiece.model": b"\n\x0e"})
+    results = [json.loads(line) for line in run("convert", "zoo", "--json").stdout.splitlines()]
+    assert [r["output"] for r in results] == [
+        f"zoo/bert/{d}pytorch_model.mps.bin" for d in ("", "2_Dense/")
+    ]
+    assert results[0]["omitted"] == [
+        "config.json",
+        "modules.json",
+        "spiece.model",
+        "tokenizer.model",
+    ]
+    command = "ckptconv convert zoo/bert -o zoo/bert.mps"
+    assert command in run("check", "zoo").stdout
+    assert run(*command.split()[1:]).returncode == 0
+    assert not [name for name in files_in("zoo/bert.mps") if ".mps." in name]
+    assert "part-of-model" not in codes(ckptconv.check("zoo/bert/pytorch_model.bin"))
+
+
+def test_make_converts_each_model_once():
+    write_model("zoo/a/pipe", PIPELINE)
+    write_model("zoo/bert", SENTENCES)
+    variables = "SRC=zoo", "OUT=zoo/out", f"CKPTCONV={sys.executable} -m ckptconv"
+    command = [
+        os.environ.get("CKPTCONV_MAKE", "make"),
+        "-f",
+        ROOT / "convert.mk",
+        "-j",
+        "models",
+        *variables,
+    ]
+    times = []
+    for _ in range(2):
+        subprocess.run(command, check=True, capture_output=True)
+        times.append(os.path.getmtime("zoo/out/bert/config.json"))
+    assert files_in("zoo/out/a/pipe") == files_in("zoo/a/pipe") and times[0] == times[1]
+    assert sorted(os.listdir("zoo/out")) == ["a", "bert", "bert.report.json"]
