@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import typer
 
@@ -24,6 +24,8 @@ from .terminal import Line
 
 if TYPE_CHECKING:
     from collections.abc import Generator
+
+    from tqdm import tqdm
 
     from .._trees.source import Source
 
@@ -90,27 +92,28 @@ class _Bar:
     def __init__(self, tasks: Sequence[Task], visible: bool) -> None:
         self.cancelled = False
         self._lock = threading.Lock()
-        self._bar = None
-        if visible and sys.stderr is not None and sys.stderr.isatty():
-            from tqdm import tqdm
+        self._bar: tqdm[NoReturn] | None = None
+        self._visible = visible and sys.stderr is not None and sys.stderr.isatty()
+        self._sizes = [_size(task.source) for task in tasks] if self._visible else []
+        self._shown = [0] * len(tasks)
+        if self._visible and all(task.source.is_local for task in tasks):  # or downloads come first
+            self._start()
 
-            self._sizes = [_size(task.source) for task in tasks]
-            self._shown = [0] * len(tasks)
-            tqdm.set_lock(threading.RLock())  # its default lock starts a helper process on a Mac
-            delay = (
-                0 if all(task.source.is_local for task in tasks) else 0.1
-            )  # downloads come first
-            self._bar = tqdm(
-                total=sum(self._sizes), unit="B", unit_scale=True, leave=False, delay=delay
-            )
+    def _start(self) -> tqdm[NoReturn]:
+        from tqdm import tqdm
+
+        tqdm.set_lock(threading.RLock())  # its default lock starts a helper process on a Mac
+        self._bar = tqdm(total=sum(self._sizes), unit="B", unit_scale=True, leave=False)
+        return self._bar
 
     def update(self, number: int, done: int, total: int) -> None:
         if self.cancelled:
             raise _Cancelled
-        if self._bar is not None:
+        if self._visible:
             with self._lock:
+                bar = self._start() if self._bar is None else self._bar
                 now = self._sizes[number] * done // max(total, 1)
-                self._bar.update(now - self._shown[number])
+                bar.update(now - self._shown[number])
                 self._shown[number] = now
 
     @contextmanager

@@ -15,6 +15,7 @@ from .._errors import CheckpointError, ReadError, WriteError, reason
 from .folder import names_in
 
 _SECONDS = 30
+_WORTH_A_BAR = 5_000_000
 _CHECK_NAME = "Check its name. If it is private, log in with `hf auth login`."
 _ACCEPT = "If it is gated, accept its terms on huggingface.co, then log in with `hf auth login`."
 _ERRORS = (  # the first that fits: a gated repository's error is a kind of a missing one's
@@ -88,7 +89,8 @@ class Repository:
             return self._snapshot / name
         if self._tell and why:
             self._tell(f"Downloading the whole of {name}, because {why}.")
-        with self._explained(), _progress_bars(shown=self._tell is not None):
+        shown = self._tell is not None and self.sizes[name] > _WORTH_A_BAR
+        with self._explained(), _progress_bars(shown):
             path = hub.hf_hub_download(self.name, name, repo_type=self._kind, revision=self.commit)
         return Path(path)
 
