@@ -1,11 +1,13 @@
 """Builds one benchmark input: `inputs.py NAME PATH`."""
 
+import json
 import os
 import shutil
 import sys
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 
@@ -30,6 +32,23 @@ def yolo() -> dict[str, object]:
 
 def long_tensor(size: int) -> torch.Tensor:
     return torch.randn(size // 1000, dtype=torch.float64).repeat(1000)
+
+
+def float8() -> dict[str, torch.Tensor]:
+    weight = (torch.randn(4096, 4096) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
+    layer = {"weight": weight, "weight_scale_inv": torch.rand(32, 32) / 5000}
+    return {f"layers.{n}.{name}": t.clone() for n in range(32) for name, t in layer.items()}
+
+
+def nf4() -> dict[str, torch.Tensor]:
+    state = json.dumps({"quant_type": "nf4", "blocksize": 64, "shape": [4096, 4096]}).encode()
+    layer = {
+        "weight": torch.randint(256, (4096 * 2048, 1), dtype=torch.uint8),
+        "weight.absmax": torch.rand(4096 * 64) / 10,
+        "weight.quant_map": torch.linspace(-1, 1, 16),
+        "weight.quant_state.bitsandbytes__nf4": torch.tensor(list(state), dtype=torch.uint8),
+    }
+    return {f"layers.{n}.{name}": t.clone() for n in range(32) for name, t in layer.items()}
 
 
 def save_rank(rank: int, folder: Path) -> None:
@@ -67,6 +86,8 @@ if __name__ == "__main__":
         torch.save(BUILDERS["small"](), path / "0.pt")
         for number in range(1, 100):
             shutil.copy(path / "0.pt", path / f"{number}.pt")
+    elif name in ("float8", "nf4"):
+        save_file({"float8": float8, "nf4": nf4}[name](), path)
     elif name == "distributed":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         torch.multiprocessing.spawn(save_rank, (path,), nprocs=2)

@@ -36,6 +36,8 @@ RIVALS = {  # by input, the row's title, our flags, and the other program
         ["--format", "pt"],
         ["-m", "torch.distributed.checkpoint.format_utils", "dcp_to_torch"],
     ),
+    "float8": ("512 MiB of block-wise float8", ["--dequantize"], [HERE / "dequantize.py"]),
+    "nf4": ("256 MiB of NF4", ["--dequantize"], [HERE / "dequantize.py"]),
 }
 FOLDERS = ("folder", "distributed")
 SCALE = {

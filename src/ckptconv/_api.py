@@ -39,6 +39,7 @@ def convert(
     variant: str | None = None,
     tied: str = "all",
     rename: str | Iterable[str] | Mapping[str, str] | None = None,
+    dequantize: bool = False,
     verify: bool = False,
     update: bool = False,
     progress: Callable[[int, int], None] | None = None,
@@ -69,6 +70,7 @@ def convert(
         variant=variant,
         tied=tied,
         rename=_options.rename_rules(rename),
+        dequantize=dequantize,
     )
     given = _source(source)
     destination = choose_destination(
@@ -111,6 +113,7 @@ def load(
     weights_only: bool = True,
     state_dict: bool = False,
     on_overflow: str = "error",
+    dequantize: bool = False,
 ) -> Any:
     """Load `source` with every tensor on `device`, casting what that device cannot hold.
 
@@ -124,7 +127,9 @@ def load(
 
     chosen = choose_device(device)
     target = target or ("mps" if chosen.type == "mps" else "cpu")
-    options = _options.Options(target, on_overflow=on_overflow, state_dict=state_dict)
+    options = _options.Options(
+        target, on_overflow=on_overflow, state_dict=state_dict, dequantize=dequantize
+    )
     return operation.load(_source(source), chosen, options, weights_only)
 
 

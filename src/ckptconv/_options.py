@@ -36,6 +36,7 @@ class Options:
     variant: str | None = None
     tied: str = "all"
     rename: tuple[str, ...] = ()
+    dequantize: bool = False
 
     def __post_init__(self) -> None:
         check_choice("--target", self.target, TARGETS)

@@ -12,7 +12,7 @@ SCHEMA_VERSION = 1
 
 @dataclass(slots=True)
 class Change:
-    """One fix. Only `dtype` changes have a shape and statistics; unmeasured ones are None."""
+    """One fix. Only casts have a shape and statistics; unmeasured ones are None."""
 
     kind: str
     path: str

@@ -128,3 +128,10 @@ def test_the_safetensors_form_is_ready_only_if_it_is_whole(distributed):
     dcp.save({"w": torch.ones(2)}, storage_writer=writer, no_dist=True)
     (file,) = Path("step").rglob("*.safetensors")
     assert ckptconv.check(file).ready != distributed
+
+
+def test_a_ranks_own_metadata_must_not_be_missing():
+    dcp.save({"w": torch.ones(2)}, checkpoint_id="step", no_dist=True, use_collectives=False)
+    Path("step/__1_0.distcp").write_bytes(Path("step/__0_0.distcp").read_bytes())
+    with pytest.raises(ckptconv.ReadError, match=r"__1\.metadata is missing"):
+        ckptconv.check("step")

@@ -157,7 +157,8 @@ def test_tied_once_keeps_the_first_name():
     source = write_model("model", {"config.json": {}, "pytorch_model.bin": tied})
     report = ckptconv.convert(source, "out", format="safetensors", tied="once")
     assert sorted(weights_in("out/model.safetensors")) == ["copy", "embed", "part"]
-    assert report.omitted == ["head"]
+    assert report.omitted == ckptconv.convert(source, "bin", tied="once").omitted == ["head"]
+    assert list(weights_in("bin/pytorch_model.bin")) == ["embed", "part", "copy"]
 
 
 def test_update_sees_every_file():
@@ -204,3 +205,36 @@ def test_make_converts_each_model_once():
         times.append(os.path.getmtime("zoo/out/bert/config.json"))
     assert files_in("zoo/out/a/pipe") == files_in("zoo/a/pipe") and times[0] == times[1]
     assert sorted(os.listdir("zoo/out")) == ["a", "bert", "bert.report.json"]
+
+
+def test_a_single_file_wins_over_shards_as_in_transformers():
+    index = {"weight_map": {"stale": "model-00001-of-00001.safetensors"}}
+    stale = {
+        "model.safetensors.index.json": index,
+        "model-00001-of-00001.safetensors": {"stale": THIRDS},
+    }
+    others = {
+        "model-extra.safetensors": WEIGHTS,
+        "model.safetensors.sha256": b"0",
+        "tf_model.md": b"",
+    }
+    others |= {"agent.zip": b"PK", "optimizer.pt": POINTER}
+    report = ckptconv.convert(
+        write_model("model", {"model.safetensors": WEIGHTS, **stale, **others})
+    )
+    assert files_in("model.mps") == sorted(["model.safetensors", *others])
+    assert sorted(report.omitted) == sorted(stale)
+    assert sorted(codes(report)) == ["missing-part", "not-converted", "not-converted"]
+
+
+def test_weights_that_the_config_names_keep_that_name():
+    config = CONFIG | {"transformers_weights": "own.safetensors"}
+    source = write_model("model", {"config.json": config, "own.safetensors": WEIGHTS})
+    assert ckptconv.convert(source, "out", format="pt").changes[0].path == "fc.bias"
+    assert files_in("out") == files_in(source)
+    assert failure(source, "other", max_shard_size=1).code == "bad-option"
+
+
+def test_weights_inside_an_archive_are_pointed_to():
+    source = write_model("model", {"config.json": {}, "asr.nemo": b"x", "scheduler.pt": {}})
+    assert "If they are in asr.nemo" in failure(source, "out").message

@@ -124,6 +124,9 @@ def convert(
         list[str] | None,
         _option(value="OLD=NEW", about="Rename keys; * is carried (repeatable).", group=CONTENTS),
     ] = None,
+    dequantize: Annotated[
+        bool, _option("--dequantize", about="Make quantized weights plain.", group=BLOCKED)
+    ] = False,
     on_overflow: Annotated[
         str,
         _option(
@@ -188,6 +191,7 @@ def convert(
             variant=variant,
             tied=tied,
             rename=patterns(rename),
+            dequantize=dequantize,
         )
         top = None if out_dir is None else as_path(out_dir)
         record = not no_report if report is None else as_path(report)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .._report import Change, Report, Snippet
 from .._tables.findings import CHANGES
-from .._tables.formats import LEGACY
+from .._tables.formats import LEGACY, MODEL_FOLDER, SHARDED_PT
 from .findings_text import findings_text
 from .terminal import Line, count, size, some, table
 
@@ -40,7 +40,7 @@ def _changes(changes: list[Change]) -> Iterator[Line]:
         label = _LABELS.get(change.kind) or f"{change.from_} -> {change.to}"
         groups.setdefault((change.kind, label), []).append(change)
     for (kind, label), group in list(groups.items())[:12]:
-        if kind == "dtype":
+        if kind in ("dtype", "dequantize"):
             yield Line(f": {count(len(group), 'tensor')}", f"  {label}")
             yield from _dtype_rows(group)
             continue
@@ -57,7 +57,8 @@ def _needs(report: Report) -> Iterator[Line]:
     sentences = [f"Loading it imports {some(names, 2)}."] if names else []
     if not report.weights_only:
         sentences.append("It can run code as it loads, so load it only if you trust its source.")
-    if names and report.tensors and not names[0].startswith(_ALWAYS_THERE):
+    is_one_file = report.source_format not in (MODEL_FOLDER.name, SHARDED_PT.name)
+    if names and report.tensors and is_one_file and not names[0].startswith(_ALWAYS_THERE):
         sentences.append("For the weights alone, which need no code, use --format safetensors.")
     if sentences:
         yield Line(" ".join(sentences), wrap=0)

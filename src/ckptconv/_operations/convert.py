@@ -53,15 +53,11 @@ def convert(
         opened(source, job.options, destination.writer, destination.whole) as work,
         ExitStack() as stack,
     ):
-        if (
-            len(work.files.opened) > 1 or not source.is_local
-        ):  # a shard may be a link to a file elsewhere
-            for file in work.files.opened:
-                protected.add_file(file.path)
-            protected.check(destination)
+        _protect_what_was_read(work, protected, destination)
         with write_errors(destination.path), folder_lock(destination.path.parent):
             provenance.check_replaceable(destination, run, job.force)
         work.run_passes()
+        _protect_what_was_read(work, protected, destination)
         check_output_name(work, destination.path)
         work.plan()
         _check_before_writing(work, job)
@@ -84,6 +80,16 @@ def convert(
         with write_errors(destination.path), folder_lock(destination.path.parent):
             _commit(job, staged, report, run)
         return report
+
+
+def _protect_what_was_read(
+    work: Work, protected: ProtectedSources, destination: Destination
+) -> None:
+    """A shard may be a link to a file elsewhere, and a config may lie beside the source."""
+    if len(work.files.opened) > 1 or not work.source.is_local:
+        for file in work.files.opened:
+            protected.add_file(file.path)
+        protected.check(destination)
 
 
 def _check_before_writing(work: Work, job: Job) -> None:

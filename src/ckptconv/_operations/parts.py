@@ -15,7 +15,8 @@ from .._options import Options
 from .._passes.conversion import Conversion, WholeConversion
 from .._readers.embedded import open_embedded
 from .._readers.json_file import object_or_empty
-from .._tables.libraries import CONFIG, SHARD_READERS
+from .._tables.libraries import CONFIG, KEEPS_DTYPE, SHARD_READERS
+from .._trees.source import is_index_name
 from .._writers import settle_writer
 from .._writers.whole import part_writer
 from .._writers.writer import Writer
@@ -53,19 +54,33 @@ def _options_for(part: Part, model: Model, options: Options) -> Options:
     """Training state, and an archive's members, keep the shape that their loader expects."""
     if part.weights is None:
         kept = replace(options, format=None, select=None, state_dict=False, max_shard_size=None)
+        kept = replace(kept, dtype=None, keep=()) if part.name in KEEPS_DTYPE else kept
         is_beside_weights = model.parts[0].weights is not None
-        return replace(kept, rename=(), strip_prefix=False) if is_beside_weights else kept
+        return (
+            replace(kept, rename=(), strip_prefix=False, dequantize=False, tied="all")
+            if is_beside_weights
+            else kept
+        )
     folder = part.weights.folder
     config = object_or_empty(model.files.get(posixpath.join(folder, CONFIG)))
     may_shard = part.shards or any(key in config for key in SHARD_READERS)
+    is_pinned = config.get("transformers_weights") == part.name  # so its name must stay
+    may_shard = may_shard and (part.shards or not is_pinned)
     return replace(
         options,
+        format=None if is_pinned else options.format,
         select=None if folder else options.select,
         max_shard_size=options.max_shard_size if may_shard else None,
     )
 
 
 def _refuse_unused_options(whole: WholeConversion) -> None:
+    options = whole.options
+    changes_keys = options.rename or options.strip_prefix or options.dequantize or options.drop
+    if changes_keys and whole.model.packing and any(map(is_index_name, whole.model.files)):
+        raise bad_option(
+            "The index of the shards in this archive would become untrue. Unpack it first."
+        )
     for name in ("select", "max_shard_size", "state_dict", "format"):
         asked = getattr(whole.options, name)
         if asked and asked != "pt" and not any(getattr(c.options, name) for c in whole.parts):

@@ -10,7 +10,9 @@ from typing import Any
 
 from .._errors import WriteError
 from .._options import Options
+from .._readers.layout import configs_beside
 from .._report import Report, report_from_dict
+from .._streaming.files import Files
 from .._trees.folder import names_in, stamps
 from .._trees.source import Source
 from .._version import __version__
@@ -25,7 +27,10 @@ def describe_run(source: Source, destination: Destination, options: Options) -> 
             where = os.path.relpath(where, os.path.realpath(destination.path.parent))
     except ValueError:  # on another Windows drive
         where = os.path.normpath(where)
-    run = {"version": __version__, "source": where, "source_files": source.stamps()}
+    run: dict[str, Any] = {"version": __version__, "source": where, "source_files": source.stamps()}
+    if options.dequantize and source.is_local:
+        beside = (entry.name for entry in configs_beside(source, Files()))
+        run["config_files"] = {name: source.folder.inside(name).stamps() for name in beside}
     return run | {"options": json.loads(json.dumps(dataclasses.asdict(options)))}
 
 

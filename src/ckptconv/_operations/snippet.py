@@ -8,6 +8,7 @@ from .._pickles.nodes import Node, Payload, Py2Str
 from .._readers.json_file import object_or_empty
 from .._report import Report, Snippet
 from .._tables.formats import SAFETENSORS
+from .._tables.libraries import CONFIG
 from .._writers.whole import part_name
 from .._writers.writer import Loading, quoted
 from .steps import Work
@@ -50,7 +51,10 @@ def _from_library(work: Work, path: Path, device: str | None) -> Snippet | None:
         read=lambda name: object_or_empty(files.get(name)),
         variant=next((weights.variant for weights in sets if weights.folder not in plain), None),
         has_safetensors=any(file.format is SAFETENSORS for file in work.output),
+        dtype=work.options.dtype,
     )
+    if sets and sets[0].family == "adapter_model":  # any config.json is its base model's
+        files = {name: blob for name, blob in files.items() if name != CONFIG}
     table = LIBRARIES if work.model.packing is None else ARCHIVE_LIBRARIES
     return next(filter(None, (make(whole) for name, make in table.items() if name in files)), None)
 

@@ -1,4 +1,4 @@
-"""Edits to a checkpoint's description, and findings about it. No pass reads tensor data.
+"""Edits to a checkpoint's description, and findings about it. No pass reads a weight's data.
 
 Each pass is a function of a Conversion, and decides for itself whether it applies. All the parts
 of a model go through one pass before any goes through the next. WHOLE_PASSES come last.
@@ -14,6 +14,7 @@ from . import (
     buffers,
     cast,
     config,
+    dequantize,
     devices,
     drop,
     fx_code,
@@ -22,6 +23,8 @@ from . import (
     old_layers,
     optimizers,
     pieces,
+    quantization_config,
+    quantized,
     rename,
     reshape,
     script,
@@ -42,6 +45,7 @@ PASSES: tuple[Callable[[Conversion], None], ...] = (
     source_warnings.report_source,
     arrays.take_arrays_as_weights,
     pieces.find_part_of_model,
+    quantized.find_quantized,
     spare.choose_spared,
     spare.require_matches,
     strip_prefix.find_wrappers,
@@ -49,6 +53,7 @@ PASSES: tuple[Callable[[Conversion], None], ...] = (
     reshape.refuse_to_cut_code,
     drop.drop,
     drop.require_matches,
+    dequantize.dequantize,
     select.select,
     state_dict.extract_state_dict,
     tied.keep_first_names,
@@ -78,6 +83,7 @@ PASSES: tuple[Callable[[Conversion], None], ...] = (
 )
 WHOLE_PASSES: tuple[Callable[[WholeConversion], None], ...] = (
     left_out.list_left_out,
+    quantization_config.remove_quantization,
     config.update_configs,
     config.check_config_beside,
 )

@@ -8,7 +8,7 @@ from .._report import Change
 from .._tables.dtypes import FLOAT32
 from .._writers.storages import by_storage, overlapping
 from .conversion import Conversion
-from .scales import scaled_float8
+from .quantized import find_quantized_classes, protect_quantized
 from .spare import note_spared
 
 
@@ -20,24 +20,15 @@ def cast(conversion: Conversion) -> None:
     )
     for tensor in tensors:
         tensor.target = casts.get(tensor.dtype, tensor.dtype)
+        if tensor in conversion.dequantized:
+            tensor.target = conversion.dequantized[tensor][1]
         if wanted and tensor.dtype.kind == "float" and tensor not in conversion.spared:
             tensor.target = wanted
+    protect_quantized(conversion)
+    find_quantized_classes(conversion)
     if wanted:
         _agree_on_overlaps(conversion)
         note_spared(conversion)
-    scaled = {
-        t: s for t, s in scaled_float8(conversion.inventory).items() if t.target is not t.dtype
-    }
-    only_scales = all(scaled.values())  # as when the weights are packed into integers
-    for tensor, is_scale in scaled.items():
-        if only_scales or not is_scale:
-            conversion.find(
-                "scaled-float8",
-                tensors[tensor][0],
-                "These float8 values must be multiplied by scales kept in the file. A loader "
-                "does that only for float8, so widening them would ruin the model.",
-            )
-        tensor.target = tensor.dtype
     for tensor in tensors:
         if type(tensor) is Tensor and tensor.quantizer:  # torch keeps these scales in float64
             for part in filter(None, map(tensor_in, tensor.quantizer)):
@@ -57,9 +48,11 @@ def record_casts(conversion: Conversion) -> None:
     for tensor, paths in conversion.inventory.tensors.items():
         if type(tensor) is StoragelessTensor and tensor.components:
             tensor.target = (tensor_in(tensor.components["values"]) or tensor).target
-        elif tensor.target is not tensor.dtype:
-            old, new = tensor.dtype.name, tensor.target.name
-            change = Change("dtype", paths[0], old, new, tuple(paths[1:]), tensor.shape)
+        elif tensor.target is not tensor.dtype or tensor in conversion.dequantized:
+            kind, old = "dtype", tensor.dtype.name
+            if tensor in conversion.dequantized:
+                kind, old = "dequantize", conversion.dequantized[tensor][0]
+            change = Change(kind, paths[0], old, tensor.target.name, tuple(paths[1:]), tensor.shape)
             conversion.changes.append(change)
             if type(tensor) is Tensor:
                 conversion.casts.append((tensor, change))

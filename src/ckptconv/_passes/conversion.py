@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.inventory import Inventory, shown
@@ -20,6 +21,9 @@ from .._tables.limits import Budget
 from .._tables.targets import TARGETS, Target
 from .._trees.source import Source
 from .._writers.writer import Writer
+
+if TYPE_CHECKING:
+    from .._quantization.survey import Survey
 
 
 @dataclass(kw_only=True)
@@ -65,12 +69,17 @@ class Conversion(Notes):
     matches: Matches  # shared by all the parts
     device: str = "cpu"  # only `load` asks for another
     only_checks: bool = False
+    is_edited: bool = False  # whether a pass has taken entries out
     from_arrays: bool = False  # whether its tensors were numpy arrays
     trusted: bool = False  # whether it will be loaded with weights_only=False
     path: str = ""  # of the root, in the source
     selected: str | None = None
     casts: list[tuple[Tensor, Change]] = field(default_factory=list)  # to be measured
     spared: dict[AnyTensor, str] = field(default_factory=dict)  # from --dtype, with the reason
+    survey: Survey | None = None  # of its quantized layers, if it may have any
+    # For each new weight: its scheme, its dtype unless --dtype applies, and what it replaces.
+    dequantized: dict[AnyTensor, tuple[str, DType, AnyTensor]] = field(default_factory=dict)
+    not_dequantized: dict[str, str] = field(default_factory=dict)  # by path, the reason
     wrapped: dict[str, bool] = field(default_factory=dict)  # by path, whether a wrapper holds it
 
     @property
@@ -89,7 +98,8 @@ class Conversion(Notes):
     @property
     def reshapes(self) -> bool:
         """Whether anything may be cut away."""
-        return self.flat or bool(self.options.drop) or self.options.select is not None
+        options = self.options
+        return self.flat or bool(options.drop or self.is_edited) or options.select is not None
 
     @property
     def named_casts(self) -> dict[DType, DType]:

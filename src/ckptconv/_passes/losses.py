@@ -19,13 +19,16 @@ _OUTCOMES = {"clamp": " They became the largest that does.", "inf": " They becam
 def report_losses(conversion: Conversion) -> None:
     for tensor, change in conversion.casts:
         stats = tensor.stats
-        change.max_abs_error, change.max_rel_error, change.overflow, change.underflow = stats[:4]
+        change.overflow, change.underflow = stats.overflow, stats.underflow
+        if change.kind == "dtype":
+            change.max_abs_error, change.max_rel_error = stats.max_abs_error, stats.max_rel_error
         if stats.overflow:
             _report_overflow(conversion, tensor, change)
         if stats.underflow:
             message = f"{_values(stats.underflow)} became zero in {change.to}."
             conversion.find("underflow", change.path, message, wider=_wider(tensor))
-        if stats.integers and "anchor" not in change.path:  # a detector's are sizes in pixels
+        is_weight = change.kind != "dtype" or "anchor" in change.path  # those are sizes in pixels
+        if stats.integers and not is_weight:
             message = f"{_values(stats.integers)} changed that may be ids, counts or times."
             conversion.find("large-integers", change.path, message, keep=_keep(tensor))
         if stats.nans and _is_weight(tensor, change.path[-200:]):

@@ -10,9 +10,9 @@ from .._checkpoint.inventory import take_inventory
 from .._checkpoint.patterns import covers
 from .._checkpoint.structure import entries, members, values_of
 from .._checkpoint.tensors import AnyTensor
+from .._quantization.names import OTHER_SCALES, Quantized
 from .._tables.dtypes import FLOAT32, FLOAT64
 from .conversion import Conversion
-from .scales import OTHER_SCALES, Quantized
 
 # Optimizer state that has been flattened is known only by its names.
 _MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg"}
@@ -29,7 +29,7 @@ _SPARED = {  # the reason, and any advice besides the usual
         "optimizer.load_state_dict casts it. A whole pickled optimizer cannot step until you do.",
     ),
     "scale": (
-        "This has the name of a quantization scale, which loaders expect as it was saved.",
+        "This is a scale or packed data of a quantized layer, which must stay as it was saved.",
         None,
     ),
     "table": (
@@ -58,7 +58,11 @@ def choose_spared(conversion: Conversion) -> None:
             name = path.rpartition(".")[2]
             if name in _MOMENTS:
                 conversion.spared.setdefault(tensor, "optimizer")
-            elif is_quantized and (name in OTHER_SCALES or quantized.has_scale(path)):
+            elif (
+                is_quantized
+                and not conversion.options.dequantize
+                and (name in OTHER_SCALES or quantized.has_scale(path))
+            ):
                 conversion.spared.setdefault(tensor, "scale")
     if (wanted := conversion.options.wanted_dtype) and wanted.size == 2:
         _spare_tables(conversion)

@@ -7,6 +7,7 @@ import re
 from .._checkpoint.inline import array_dtype
 from .._checkpoint.structure import class_of
 from .._checkpoint.tensors import Subclassed
+from .._tables.targets import QUANTIZED_RULES, Rule
 from .conversion import Conversion
 
 _JAGGED = "torch.nested._internal.nested_tensor.NestedTensor"
@@ -21,7 +22,7 @@ _PACKED_KEY = re.compile(
 
 
 def apply_target_rules(conversion: Conversion) -> None:
-    rules, most = conversion.target.rules, conversion.target.dimensions
+    rules, most = _rules(conversion), conversion.target.dimensions
     for tensor, paths in conversion.inventory.tensors.items():
         for key in (tensor.layout, tensor.target.name):
             if key in rules and (key is tensor.layout or tensor.layout == "strided"):
@@ -39,8 +40,20 @@ def apply_target_rules(conversion: Conversion) -> None:
 
 
 def _apply(conversion: Conversion, key: str, path: str) -> None:
-    if (rule := conversion.target.rules.get(key)) is not None:
+    if (rule := _rules(conversion).get(key)) is None:
+        return
+    if rule.code == "quantized" and conversion.options.dequantize:
+        why = conversion.not_dequantized.get(path, "only its own module or code can unpack it")
+        advice = "Dequantize the model's state_dict() instead, or get its unquantized weights."
+        conversion.find(rule.code, path, f"This cannot be dequantized: {why}.", advice=advice)
+    else:
         conversion.find(rule.code, path, rule.message, advice=rule.advice)
+
+
+def _rules(conversion: Conversion) -> dict[str, Rule]:
+    """Whatever the target, --dequantize must leave nothing quantized."""
+    rules = conversion.target.rules
+    return rules or (QUANTIZED_RULES if conversion.options.dequantize else {})
 
 
 def _packed_weights(conversion: Conversion) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.dialect import Context, TorchDialect
@@ -26,6 +27,9 @@ _Branch = dict[str | int, Node]
 
 def join(folder: Tree, metadata_names: list[str], context: Context) -> Checkpoint:
     pieces, items = _Pieces(folder, context), dict[str, Item]()
+    if metadata_names != [".metadata"]:  # each rank has its own, and may have tensors of its own
+        ranks = [int(m[1]) for e in folder.top() if (m := re.match(r"__(\d{1,6})[._]", e.name))]
+        metadata_names = [f"__{rank}.metadata" for rank in range(max(ranks, default=0) + 1)]
     for name in metadata_names:
         blob = pieces.file(name)
         with naming(name):

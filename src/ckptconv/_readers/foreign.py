@@ -43,7 +43,7 @@ _KINDS = {
     ),
     "distributed": (
         "a part of a distributed checkpoint",
-        "To join one, name its folder, which holds a hidden .metadata file and the .distcp files.",
+        "To join one, name its folder, unpacked, with its hidden .metadata and its .distcp files.",
     ),
     "old-torchscript": (
         "TorchScript in the model.json format of torch 1.2 and before",

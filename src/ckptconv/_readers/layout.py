@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 from .._checkpoint.model import WeightsName
 from .._errors import OptionError
+from .._streaming.files import Files
 from .._tables import libraries
 from .._tables.targets import TARGETS
+from .._trees.source import Source
+from .._trees.tree import Entry, Kind
 
 _OURS = ".report.json"
 _MODULES_WITH_WEIGHTS = ("Transformer", "Dense")  # of sentence-transformers
@@ -29,6 +32,21 @@ def has_library_stem(name: str) -> bool:
     stem = base.partition(".")[0].partition("-")[0]
     is_known = stem in libraries.STEMS or stem in libraries.STEMS.values()
     return is_known and bool({"bin", "safetensors"} & set(base.split(".")))
+
+
+def is_copy_of_weights(name: str) -> bool:
+    """Stricter: `model-extra.safetensors` and `model.safetensors.sha256` are other things."""
+    whole = re.sub(r"-\d+-of-\d+(?=\.\w+$)", "", name)
+    return has_library_stem(name) and WeightsName.of(whole) is not None
+
+
+def configs_beside(source: Source, files: Files) -> list[Entry]:
+    """Those that say how a single file is quantized, if it has a library's name for weights."""
+    is_named = has_library_stem(source.name) or re.match(
+        rf"({libraries.OTHER_STEMS})[.-]", source.name
+    )
+    found = (source.beside(name, files) for name in libraries.QUANTIZATION_CONFIGS if is_named)
+    return [entry for entry in found if entry is not None and entry.kind is Kind.FILE]
 
 
 def named_folders(pipeline: Any, modules: Any, names: Collection[str]) -> dict[str, bool]:
@@ -50,7 +68,8 @@ def loaded_folders(names: Collection[str], named: Collection[str]) -> set[str]:
     """A folder with a config of its own can be loaded with `subfolder=`, or as an adapter."""
     marked = (posixpath.dirname(n) for n in names if posixpath.basename(n) in libraries.MARKERS)
     own = {folder for folder in marked if set(folder.split("/")).isdisjoint(libraries.NEVER_LOADED)}
-    return {"", *named, *own}
+    folders = map(posixpath.dirname, names) if libraries.MODULES in names else ()
+    return {"", *named, *own, *filter(re.compile(libraries.MODULE_FOLDER).fullmatch, folders)}
 
 
 def earlier_outputs(names: Collection[str]) -> set[str]:

@@ -9,6 +9,7 @@ from .._checkpoint.checkpoint import Remark
 from .._checkpoint.dialect import Context
 from .._checkpoint.model import Model, Packing, Part
 from .._checkpoint.patterns import file_patterns
+from .._errors import bad_option
 from .._streaming.blobs import Blob
 from .._tables.formats import MODEL_ARCHIVE, SUFFIXES
 from .._trees.tree import Entry, Kind
@@ -17,7 +18,7 @@ from . import parts
 # How torch.save begins, since 1.6 and before it.
 _TORCH = rb"PK\x03\x04.{26}[^/]+/data\.pkl|\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46"
 _PACKED = tuple(suffix + packing for suffix in SUFFIXES for packing in (".gz", ".zip"))
-_STILL_PACKED = "This checkpoint is packed a second time, so it was copied as it is."
+_STILL_PACKED = "This checkpoint is packed a second time, so it stays as it is."
 
 
 def read(entries: list[Entry], container: str, context: Context) -> Model:
@@ -31,6 +32,11 @@ def read(entries: list[Entry], container: str, context: Context) -> Model:
         model.packing.entries.append(entry)
         if entry.kind is Kind.FILE:
             _add(model, entry, entry.open(context.files), context)
+    for entry in model.packing.entries:
+        if getattr(entry.header, "linkname", None) in model.left_out:
+            raise bad_option(
+                f"{entry.name} is a link to a member that --drop matches. Drop it too."
+            )
     if len(model.parts) == 1:
         model.parts[0].label = ""
     return model

@@ -22,8 +22,11 @@ from .json_file import json_or_none, object_or_empty, read_json
 from .layout import Copy
 from .reader import Reader
 
-_LINK = "This is a link out of the model's folder, or not a plain file, so it is not copied."
-_NOT_LOADED = "The model's library does not load this checkpoint, so it was copied as it is."
+_SMALL = 100_000_000
+_LINK = "This is a link to a folder or out of the model, or not a plain file, so it is left out."
+_NOT_LOADED = (
+    "This is not among the weights that the model's library is known to load, so it stays as it is."
+)
 
 
 def is_sharded(found: Input) -> bool:
@@ -79,7 +82,7 @@ class _Folder:
             return self._read_main_weights(sets)
         self._fetch_small_files()
         for copies in sets:
-            self._add_weights(copies, may_fail=bool(copies[0].weights.variant))
+            self._add_weights(copies)
         self._leave_out_other_copies()
         self._add_other_files(converts_all=not sets)
         return self._finished()
@@ -107,35 +110,38 @@ class _Folder:
     def _fetch_small_files(self) -> None:
         """Before the weights, so that a cache that has those has the rest too."""
         for name, entry in self._rest.items() if self._context.files.wants_data else ():
-            if isinstance(entry.content, Blob) and not parts.is_named_as_checkpoint(name):
-                entry.content.fetch()
+            is_small = isinstance(entry.content, Blob) and entry.content.size < _SMALL
+            if is_small and not parts.is_named_as_checkpoint(name):
+                entry.open(self._context.files).fetch()
 
     def _read_main_weights(self, sets: list[list[Copy]]) -> Model:
         if not sets or sets[0][0].weights.folder:
             held = [name for name in self._rest if parts.is_named_as_checkpoint(name)]
             if not held:
-                raise _no_checkpoint()
+                raise _no_checkpoint(self._rest)
             raise bad_option(
                 f"This model has no one set of weights to make a file of. Name one of its files, "
                 f"such as {held[0]}, or give -o a folder's name."
             )
-        self._add_weights(sets[0], may_fail=False)
-        for name in (*libraries.MARKERS, *libraries.QUANTIZATION_FILES):
+        self._add_weights(sets[0])
+        for name in (*libraries.MARKERS, *libraries.QUANTIZATION_CONFIGS):
             if (blob := self._peek(name)) is not None:
                 self._model.files[name] = blob
         self._leave_out(self._rest)
         return self._finished()
 
-    def _add_weights(self, copies: list[Copy], may_fail: bool) -> None:
-        """A variant is often only a pointer, where a clone has fetched just the plain weights."""
+    def _add_weights(self, copies: list[Copy]) -> None:
+        """Where a clone has fetched just the main weights, the others are only pointers."""
         try:
             self._model.parts.append(self._read_best(copies))
         except ReadError as error:
             folder = copies[0].weights.folder
-            has_another = any(p.weights and p.weights.folder == folder for p in self._model.parts)
-            if not (may_fail and has_another and error.code == "not-a-checkpoint"):
+            read = {part.weights.folder for part in self._model.parts if part.weights}
+            is_extra = folder in read or ("" in read and folder not in self._named)
+            if not is_extra or error.code != "not-a-checkpoint":
                 raise
-            message = f"This variant was left out. {error.message}"
+            self._leave_out(copy.name for copy in copies)
+            message = f"This was left out. {error.message}"
             self._model.remarks.append(Remark("missing-part", copies[0].name, message))
 
     def _read_best(self, copies: list[Copy]) -> Part:
@@ -148,7 +154,7 @@ class _Folder:
         else:
             index = read_json(blob, name)
             shards = sharded.shard_names(index, name)
-            if others and not any(map(self._tree.get, shards)):
+            if others and (not any(map(self._tree.get, shards)) or _outranks(others[0], shards)):
                 return self._read_best(others)
             part = sharded.read_shards(self._tree, name, index, weights, self._context)
             for shard in shards:
@@ -160,7 +166,7 @@ class _Folder:
         """The library might open these unconverted weights in place of ours."""
         folders = {part.weights.folder for part in self._model.parts if part.weights}
         others = [n for n in self._rest if posixpath.dirname(n) in folders]
-        self._leave_out(filter(layout.has_library_stem, others))
+        self._leave_out(filter(layout.is_copy_of_weights, others))
 
     def _add_other_files(self, converts_all: bool) -> None:
         """With no weights under a library's name, only the model's own code knows what it loads."""
@@ -176,18 +182,26 @@ class _Folder:
             )
             folder, base = posixpath.split(name)
             is_state = folder in self._loaded and re.fullmatch(libraries.TRAINING_STATE, base)
-            if is_checkpoint and (is_state or converts_all):
+            is_pointer = is_state and not converts_all and blob.read(0, 16) == b"version https://"
+            if is_pointer:
+                model.remarks.append(
+                    Remark("missing-part", name, "This is only a Git LFS pointer.")
+                )
+            elif is_checkpoint and (is_state or converts_all):
                 if (part := parts.part_or_none(blob, name, self._context)) is not None:
                     model.parts.append(part)
                     continue
-            elif is_checkpoint and not name.endswith(".model"):
+            elif _is_container(name) or (is_checkpoint and not name.endswith(".model")):
                 model.remarks.append(Remark("not-converted", name, _NOT_LOADED))
             model.files[name] = blob
 
     def _finished(self) -> Model:
         model = self._model
-        if not model.parts:
-            raise _no_checkpoint()
+        is_only_state = all(
+            re.fullmatch(libraries.TRAINING_STATE, part.name) for part in model.parts
+        )
+        if not model.parts or (is_only_state and any(map(_is_container, model.files))):
+            raise _no_checkpoint(model.files)
         main = model.parts[0]
         if (main.weights and not main.weights.folder) or len(model.parts) == 1:
             main.label = ""
@@ -214,7 +228,23 @@ class _Folder:
         return remarks
 
 
-def _no_checkpoint() -> ReadError:
+def _outranks(copy: Copy, shards: list[str]) -> bool:
+    """Transformers takes a single file before an index. diffusers takes the index."""
+    is_alike = copy.weights.is_safetensors == shards[0].endswith(".safetensors")
+    return is_alike and copy.weights.family == "model" and copy.name not in shards
+
+
+def _is_container(name: str) -> bool:
+    return bool(libraries.archive_suffix(name)) or posixpath.basename(name) == ".metadata"
+
+
+def _no_checkpoint(names: Iterable[str]) -> ReadError:
+    if (other := next(filter(_is_container, names), None)) is not None:
+        return ReadError(
+            "no-checkpoint",
+            f"This model has no weights under a library's name. If they are in "
+            f"{other.removesuffix('/.metadata')}, add that to the path.",
+        )
     return ReadError(
         "no-checkpoint",
         "This model has no PyTorch weights. If it is only in another format, such as ONNX or GGUF, "

@@ -14,10 +14,12 @@ import torch
 from .._checkpoint.tensors import Tensor
 from .._errors import CheckpointError, WriteError
 from .._options import Options
+from .._streaming.recipe import Expanded
 from .._streaming.tiles import boxes, footprint, read_box
 from .._tables.dtypes import PACKED, DType
 from .._tables.formats import PICKLE, SAFETENSORS, TORCHSCRIPT, ZIP, Format
 from .._writers.writer import OutputFile
+from .expand import ExpandedByTorch
 from .inert import LazyTensor, TensorLister
 
 _File: TypeAlias = Path | io.BytesIO
@@ -143,8 +145,11 @@ def _compare(source: Tensor, actual: torch.Tensor, clamp: bool) -> torch.Tensor:
         raise _failure(f"{what} is {actual.dtype} {list(actual.shape)}")
     steps = zip(source.shape, source.stride, actual.stride(), strict=True)
     distinct = [size if ours or theirs else min(size, 1) for size, ours, theirs in steps]
-    for box in boxes(distinct, max(footprint(source.view), 16), source.stride):
-        raw = torch.frombuffer(read_box(source.view, box), dtype=torch.uint8)
+    view = source.view
+    if isinstance(view.blob.source, Expanded):
+        view = view._replace(blob=ExpandedByTorch(view.blob.source.recipe).blob())
+    for box in boxes(distinct, max(footprint(view), 16), source.stride):
+        raw = torch.frombuffer(read_box(view, box), dtype=torch.uint8)
         expected = _cast(raw.view(_torch_dtype(source.dtype)), source, clamp)
         found = _numbers(actual[tuple(slice(at, at + n) for at, n in box)])
         bits = _BITS[found.element_size()]

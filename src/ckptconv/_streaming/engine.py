@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import IO, TYPE_CHECKING, TypeAlias
 
-from .._tables.dtypes import DType
+from .._tables.dtypes import BFLOAT16, DType
 from .blobs import Checksum, crc32, crc32_combine
+from .recipe import Expanded
 from .sections import Gather, Late, Section, Stream, merge, row_major
 
 if TYPE_CHECKING:
@@ -178,6 +179,10 @@ class _Run:
                 self._advance(len(data))
 
     def _cast(self, stream: Stream, data: memoryview, worker: _Worker) -> memoryview:
+        # The error of rounding says little of a weight that was quantized, and is costly to measure.
+        is_quick = stream.target is BFLOAT16 and type(stream.blob.source) is Expanded
+        if is_quick and (rounded := worker.caster.round_only(data)) is not None:
+            return rounded
         out, stats = worker.caster.cast(data, stream.source, stream.target)
         with self._queue_lock:
             stream.stats = merge([stream.stats, *stats])

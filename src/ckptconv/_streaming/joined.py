@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from .blobs import Blob, Checksum, crc32
+from .blobs import Blob, ByteSource, Checksum, crc32
 from .sections import View, row_major
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ class Piece:
         self.box = box
         self._open = open
 
-    @cached_property
+    @functools.cached_property
     def view(self) -> View:
         return self._open()
 
@@ -29,24 +30,55 @@ class Piece:
 def joined(shape: tuple[int, ...], itemsize: int, pieces: list[Piece]) -> Blob:
     """The tensor's bytes in row-major order. The pieces must cover it exactly."""
     source, size = _Joined(shape, itemsize, pieces), math.prod(shape) * itemsize
-    return Blob(source, 0, size, _OfPieces(source, size, pieces))
+    return Blob(source, 0, size, checksum_of(source, size, lambda: (p.view.blob for p in pieces)))
 
 
-class _OfPieces(Checksum):
-    """Each piece has its own checksum, which is told of what is read from it."""
+def in_order(view: View, slab: int = 0) -> Blob:
+    """A view's bytes in row-major order. A transposed one is best read `slab` bytes at a time."""
+    size = view.dtype.size
+    steps = zip(view.shape, view.stride, row_major(view.shape), strict=True)
+    if not (view.big_endian or view.conj or view.neg or any(n > 1 and a != b for n, a, b in steps)):
+        return view.blob.slice(view.offset * size, math.prod(view.shape) * size)
+    blob = joined(view.shape, size, [Piece(tuple((0, n) for n in view.shape), lambda: view)])
+    return Blob(_InSlabs(blob, slab), 0, blob.size, blob.checksum) if slab else blob
 
-    __slots__ = ("_pieces",)
 
-    def __init__(self, source: _Joined, size: int, pieces: list[Piece]) -> None:
-        super().__init__(source, 0, size, 0, "")
-        self._pieces = pieces
+class _InSlabs:
+    def __init__(self, blob: Blob, slab: int) -> None:
+        self._blob = blob
+        self._slab = slab
+
+    def read(self, offset: int, size: int) -> bytes:
+        starts = range(offset - offset % self._slab, offset + size, self._slab)
+        with _slab_lock:
+            slabs = [(start, _read_slab(self._blob, start, self._slab)) for start in starts]
+        return b"".join(data[max(offset - at, 0) : offset + size - at] for at, data in slabs)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.read(offset, len(buffer))
+
+
+_slab_lock = threading.Lock()
+_read_slab = functools.lru_cache(4)(Blob.read)  # one cache for all, or each layer would keep a slab
+
+
+def checksum_of(source: ByteSource, size: int, blobs: Callable[[], Iterable[Blob]]) -> Checksum:
+    """For bytes that are made from other blobs, each of which has its own."""
+    checksum = _OfOthers(source, 0, size, 0, "")
+    checksum.blobs = blobs
+    return checksum
+
+
+class _OfOthers(Checksum):
+    __slots__ = ("blobs",)
+    blobs: Callable[[], Iterable[Blob]]
 
     def saw(self, offset: int, size: int, crc: int) -> None:
         pass
 
     def verify(self) -> None:
-        for piece in self._pieces:
-            piece.view.blob.verify()
+        for blob in self.blobs():
+            blob.verify()
         self.passed = True
 
 

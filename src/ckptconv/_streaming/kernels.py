@@ -142,6 +142,14 @@ class Caster:
         stats = map(Stats, absolute.tolist(), relative.tolist(), *counts)
         return out.view("u1").data, list(stats)
 
+    def round_only(self, raw: Any) -> memoryview | None:
+        """float32 to bfloat16, unmeasured. None if any result is not finite, which needs `cast`."""
+        single = np.frombuffer(raw, "<f4")
+        largest = RANGES[BFLOAT16][1]
+        if not (single.max() <= largest and single.min() >= -largest):
+            return None
+        return self._bfloat16_bits(single)[0].view("u1").data
+
     def _round(self, values: Array, target: DType) -> tuple[Array, Array, Array]:
         """The output, its values as float32, and what to compare those with."""
         single = values
@@ -159,6 +167,12 @@ class Caster:
         return half.view("<u2"), half.astype("<f4"), values
 
     def _to_bfloat16(self, single: Array) -> tuple[Array, Array]:
+        out, work = self._bfloat16_bits(single)
+        work <<= 16
+        return out, work.view("<f4")
+
+    def _bfloat16_bits(self, single: Array) -> tuple[Array, Array]:
+        """In 16 bits, and in 32."""
         bits = single.view("<u4")
         work = np.right_shift(bits, 16, out=self._array("work", len(bits), "<u4"))
         work &= 1
@@ -167,8 +181,7 @@ class Caster:
         work >>= 16
         out = self._array("out", len(bits), "<u2")
         np.copyto(out, work, casting="unsafe")
-        work <<= 16
-        return out, work.view("<f4")
+        return out, work
 
     def _to_float16(self, single: Array, size: Array) -> tuple[Array, Array]:
         """Values in range, and their rounded magnitudes: several times faster than astype.

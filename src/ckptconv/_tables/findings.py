@@ -21,12 +21,15 @@ _ON_CPU = "Or run it on the CPU: convert with --target cpu."
 BEFORE_UPDATING = "From torch 2.15, MPS needs macOS 15: on macOS 14, keep to torch 2.14."
 
 FINDINGS = {
-    "quantized": Usual(BLOCKER, f"Get the model's unquantized weights. {_ON_CPU}"),
+    "quantized": Usual(BLOCKER, f"Convert with --dequantize. {_ON_CPU}"),
     "compressed-sparse": Usual(
         BLOCKER, f"Load it on the CPU and call .to_dense() or .to_sparse_coo() on it. {_ON_CPU}"
     ),
-    "unsupported-dtype": Usual(BLOCKER, f"Get the model's float16 or bfloat16 weights. {_ON_CPU}"),
-    "scaled-float8": Usual(BLOCKER, "Get the model's float16 or bfloat16 weights."),
+    "unsupported-dtype": Usual(
+        BLOCKER,
+        f"If it is quantized, try --dequantize, or get the model's 16-bit weights. {_ON_CPU}",
+    ),
+    "scaled-float8": Usual(BLOCKER, "Convert with --dequantize."),
     "overflow": Usual(
         BLOCKER,
         "{wider}To accept the loss, use --on-overflow clamp or --on-overflow inf.",
@@ -73,6 +76,7 @@ FINDINGS = {
         WARNING,
         '{first}change this to "{dtype}" in a copy.',
     ),
+    "config-quantized": Usual(WARNING, "{first}remove that from a copy."),
     "dangerous-import": Usual(
         WARNING, "Unless you trust this file, take only its weights: use --format safetensors."
     ),
@@ -160,6 +164,7 @@ FINDINGS = {
 
 CHANGES = {  # each kind, and what the text counts them as
     "dtype": "tensor",
+    "dequantize": "tensor",
     "device": "device tag",
     "type": "type name",
     "class": "class name",

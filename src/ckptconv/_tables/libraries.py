@@ -10,7 +10,10 @@ CONFIG, PIPELINE, MODULES, ADAPTER = MARKERS = (  # a folder with any of these i
     "modules.json",
     "adapter_config.json",
 )
-QUANTIZATION_FILES = ("hf_quant_config.json", "params.json", "quantize_config.json")
+MISTRAL_CONFIG = "params.json"
+QUANTIZATION_CONFIGS = (CONFIG, "hf_quant_config.json", MISTRAL_CONFIG)
+QUANTIZATION_ONLY = ("hf_quant_config.json", "recipe.yaml", "quantization_config.json")
+OTHER_STEMS = r"consolidated|rank\d+"  # of Mistral and TensorRT-LLM, which have configs too
 STEMS = {  # of weights in safetensors, and of the same in a .bin. The main ones come first
     "model": "pytorch_model",
     "diffusion_pytorch_model": "diffusion_pytorch_model",
@@ -30,13 +33,16 @@ TRAINING_STATE = (  # resuming looks for these very names
 OTHER_FRAMEWORKS = (
     r"(.*/)?(onnx|openvino|coreml|[^/]+\.mlpackage|[^/]+\.mlmodelc)/.*"
     r"|.*\.(onnx|onnx[._]data(_\d+)?|tflite|mlmodel|gguf)"
-    r"|(.*/)?((tf|(diffusion_)?flax|rust)_model[^/]*|openvino_[^/]*\.(xml|bin))"
+    r"|(.*/)?(tf|(diffusion_)?flax|rust)_model[^/]*\.(h5|msgpack|ot)(\.index\.json)?"
+    r"|(.*/)?openvino_[^/]*\.(xml|bin)"
     r"|(.*/)?model\.ckpt(\.index|\.meta|\.data-[^/]*)?"
 )
+MODULE_FOLDER = r"(.*/)?([^/]+_)?\d+_[A-Z]\w*"  # of sentence-transformers, whose routers nest them
 VOCABULARY = r"(?i).*(token|spiece|spm|sentencepiece|bpe|vocab)[^/]*\.model"
 
 ARCHIVE_SUFFIXES = {".tar.gz": ".tgz", ".tgz": ".tgz", ".zip": ".zip", ".tar": ".tar"}
 ARCHIVE_SUFFIXES |= {".nemo": ".nemo", ".mar": ".mar"}
+KEEPS_DTYPE = ("pytorch_variables.pth",)  # Stable-Baselines3 does not cast these as it loads
 ALWAYS_WHOLE = (".nemo",)
 MEMBER_SUFFIXES = (".th", ".t7")  # of checkpoints in an archive, besides the usual ones
 VAGUE_SUFFIXES = (".bin", ".model", ".p", ".pkl", ".pickle", ".t7", ".th")  # often something else

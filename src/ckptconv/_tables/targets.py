@@ -74,5 +74,6 @@ MPS = Target(
     is_accelerator=True,
     dimensions=16,
 )
+QUANTIZED_RULES = {key: rule for key, rule in MPS.rules.items() if rule.code == "quantized"}
 CPU = Target("cpu", casts={}, rules={})
 TARGETS = {target.name: target for target in (MPS, CPU)}

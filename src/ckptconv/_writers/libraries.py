@@ -35,6 +35,7 @@ class Whole(NamedTuple):
     read: Callable[[str], dict[str, Any]]  # one of its JSON files, or {}
     variant: str | None
     has_safetensors: bool
+    dtype: str | None  # that of --dtype
 
 
 def _class_name(value: Any) -> str | None:
@@ -52,10 +53,14 @@ def _moved(whole: Whole, library: str, function: str, *arguments: str, **keyword
 
 
 def _diffusers(whole: Whole, name: str = "DiffusionPipeline") -> Snippet:
-    as_bin = False if whole.variant and not whole.has_safetensors else None
-    return _moved(
-        whole, "diffusers", f"{name}.from_pretrained", variant=whole.variant, use_safetensors=as_bin
-    )
+    """diffusers loads its own parts as float32, and Transformers' as their configs say."""
+    dtype = f"torch_dtype=torch.{whole.dtype or 'float32'}"
+    as_bin = None if whole.has_safetensors else False
+    keywords = {"variant": whole.variant, "use_safetensors": as_bin}
+    line = _moved(
+        whole, "diffusers", f"{name}.from_pretrained", whole.path, dtype, **keywords
+    ).lines[-1]
+    return Snippet(("import diffusers, torch", line))
 
 
 def _sentence_transformers(whole: Whole) -> Snippet:

@@ -1,0 +1,79 @@
+"""Once a model's weights are plain, its configs must stop saying that they are quantized."""
+
+from __future__ import annotations
+
+import posixpath
+from typing import Any
+
+from .._tables.libraries import MISTRAL_CONFIG, QUANTIZATION_ONLY
+from .config import as_json
+from .conversion import Conversion, WholeConversion
+from .left_out import command_for_whole
+from .quantized import configs_of
+
+
+def remove_quantization(whole: WholeConversion) -> None:
+    for conversion in whole.parts if whole.options.dequantize else ():
+        if _is_all_plain(conversion):
+            _edit_configs(whole, conversion)
+
+
+def _is_all_plain(conversion: Conversion) -> bool:
+    from .._quantization.refused import CONVERTED
+
+    survey = conversion.survey
+    if survey is None or any(f.code in ("quantized", "scaled-float8") for f in conversion.findings):
+        return False
+    if survey.settings.method not in CONVERTED:
+        message = f"The config says {survey.settings.method[:40]}, which ckptconv does not convert."
+        conversion.find("quantized", "", message, advice="Get the model's unquantized weights.")
+    return survey.settings.method in CONVERTED
+
+
+def _edit_configs(whole: WholeConversion, conversion: Conversion) -> None:
+    model, folder = whole.model, posixpath.dirname(conversion.part.name)
+    may_edit = model.is_whole and model.packing is None
+    is_described = False
+    for name, config in configs_of(conversion).items():
+        is_for_other_files = (
+            may_edit
+            and name.endswith(MISTRAL_CONFIG)
+            and "consolidated" not in conversion.part.name
+        )
+        keys = [] if is_for_other_files else _remove_sections(config)
+        is_described |= bool(keys)
+        for key in keys if not may_edit else ():
+            _warn(whole, f"{name}:{key}")
+        if keys and may_edit and posixpath.basename(name) not in QUANTIZATION_ONLY:
+            model.files[name] = as_json(config)
+            for key in keys:
+                whole.change("config", f"{name}:{key}", "quantized", "removed")
+    for name in (posixpath.join(folder, base) for base in QUANTIZATION_ONLY):
+        if may_edit and is_described and model.files.pop(name, None) is not None:
+            whole.omitted.append(name)
+
+
+def _remove_sections(config: dict[str, Any]) -> list[str]:
+    from .._quantization.settings import SECTIONS, sections
+
+    keys = []
+    for section in sections(config):
+        for key in (*SECTIONS, "_pre_quantization_dtype"):
+            if section.get(key):
+                del section[key]
+                keys.append(key)
+    return keys
+
+
+def _warn(whole: WholeConversion, path: str) -> None:
+    source, model = whole.source, whole.model
+    if model.format.is_folder:
+        return  # one file was asked for, and it has no config
+    first = "Unpack the output, and "
+    if model.packing is None:
+        command = command_for_whole(whole, source.folder)
+        first = f"Convert the whole model with `{command} --dequantize`, or "
+    message = (
+        "This still says that the weights are quantized, so a loader would misread the output."
+    )
+    whole.find("config-quantized", path, message, first=first)

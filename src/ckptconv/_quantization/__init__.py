@@ -1,0 +1,1 @@
+"""Recognises quantized layers, and says how each becomes a plain weight."""

@@ -1,0 +1,72 @@
+"""Scaled float8, as ComfyUI, Transformers, FBGEMM, Mistral, ModelOpt and TensorRT-LLM save it."""
+
+from __future__ import annotations
+
+from .._streaming.recipe import Recipe
+from .._tables.dtypes import BY_NAME, DType
+from . import comfy
+from .layer import E4M3, Candidate, Scheme, need, numbers, scaled
+
+NAME = "scaled float8"
+_SCALES = (
+    "weight_scale_inv",
+    "weight_scale",
+    "scale_weight",
+    "qscale_weight",
+    "weights_scaling_factor",
+)
+
+
+def recognise(layer: Candidate) -> Scheme | None:
+    """Despite its name, a `weight_scale_inv` multiplies too."""
+    weight, is_float8 = layer.weight, layer.weight.dtype.is_float8
+    if layer.name != "weight":  # stacked experts
+        names: tuple[str, ...] = (f"{layer.name}_scale_inv", f"{layer.name}_scale")
+    else:  # a bare `scale` is often learned, so it counts only beside float8
+        names = (*_SCALES, "scale") if is_float8 else _SCALES
+    is_bytes = weight.dtype.name in ("int8", "uint8") and len(weight.shape) > 1
+    is_marked = layer.name == "weight" and comfy.is_marked(layer)
+    is_unreduced = (
+        weight.dtype.kind == "float" and layer.name == "weight" and comfy.has_old_marker(layer)
+    )
+    if not (
+        is_float8
+        or is_marked
+        or (is_unreduced and layer.peek("scale_weight"))
+        or (is_bytes and layer.peek(*names))
+    ):
+        return None
+    scale = layer.take(*names)
+    if scale is None and not is_marked:
+        return None
+    takes_bytes = layer.taken[-1:] and layer.taken[-1].endswith(("_inv", ".scale"))
+
+    def recipe() -> Recipe:
+        values = numbers(weight, dtype=_stored_dtype(layer))
+        need(scale, "its scale is missing")
+        assert scale is not None
+        need(scale.dtype.kind == "float" or takes_bytes, "nothing says how its scales are laid out")
+        return scaled(values, weight.shape, scale, layer.settings.blocks)
+
+    is_known = is_float8 or is_marked or is_unreduced or "FP8" in layer.settings.algorithm
+    return Scheme(NAME if is_known else "scaled bytes", recipe)
+
+
+def _stored_dtype(layer: Candidate) -> DType:
+    """Bytes may be integers or float8's bits, and only a marker or a config can tell."""
+    dtype, marked = layer.weight.dtype, comfy.marker(layer).get("format")
+    if marked is not None:
+        need(
+            marked in ("float8_e4m3fn", "float8_e5m2"),
+            f"ComfyUI's format {marked} is not supported",
+        )
+        need(
+            dtype.name in (marked, "uint8", "int8"),
+            "its dtype is not the one that its marker gives",
+        )
+        return BY_NAME[marked]
+    need(
+        dtype.kind == "float" or layer.settings.algorithm == "FP8",
+        "nothing says what its bytes mean",
+    )
+    return dtype if dtype.kind == "float" else E4M3

@@ -1,0 +1,52 @@
+"""Schemes that are named, and never converted."""
+
+from __future__ import annotations
+
+from .layer import Candidate, Scheme
+
+_BY_NAME = {  # a weight's name, its scheme, and its companions
+    "_weight_qdata": ("torchao", ("_weight_scale", "_weight_zero_point")),
+    "_data": ("quanto", ("_scale", "_shift")),
+    "W_q": ("HQQ", ("scale", "zero")),
+    "q_weight": ("EXL2", ("q_scale", "q_scale_max")),
+    "codes": ("AQLM", ("codebooks",)),
+}
+METHODS = {"gptq": "GPTQ", "awq": "AWQ", "bitnet": "BitNet", "hqq": "HQQ", "aqlm": "AQLM"}
+CONVERTED: tuple[str, ...]
+CONVERTED = (
+    "",
+    "fp8",
+    "finegrained_fp8",
+    "fbgemm_fp8",
+    "compressed-tensors",
+    "bitsandbytes",
+    "mxfp4",
+)
+CONVERTED += ("bitsandbytes_4bit", "bitsandbytes_8bit", "modelopt", "modelopt_fp4")
+
+
+def recognise(layer: Candidate) -> Scheme | None:
+    weight, method = layer.weight, layer.settings.method
+    if weight.dtype.kind == "float" and weight.dtype.size > 1:
+        return None
+    name, companions = _name(layer)
+    if [found for companion in companions if (found := layer.take(companion))]:
+        return Scheme(METHODS.get(method, name))
+    is_packed = len(weight.shape) > 1 and weight.dtype.size <= 4 and weight.dtype.name != "bool"
+    if method not in CONVERTED and is_packed and "weight" in layer.name.replace("weight_scale", ""):
+        layer.take("weight_scale")
+        return Scheme(METHODS.get(method, method[:40]))
+    return None
+
+
+def _name(layer: Candidate) -> tuple[str, tuple[str, ...]]:
+    weight, scales = layer.weight, layer.peek("scales")
+    if layer.name == "qweight":
+        is_awq = scales and layer.peek("g_idx") is None and scales.shape[-1:] != weight.shape[-1:]
+        kind = "packed integers" if scales is None else "AWQ" if is_awq else "GPTQ"
+        return kind, ("qzeros", "scales", "g_idx", "wscales", "scaled_zeros")
+    if layer.name == "weight" and weight.dtype.name == "uint32":
+        return "MLX", ("scales", "biases")
+    if layer.path.endswith("._data._data"):  # quanto's four bits
+        layer.stem = layer.stem.removesuffix("_data.")
+    return _BY_NAME.get(layer.name, ("", ()))

@@ -1,0 +1,122 @@
+"""Finds every quantized layer of a part. The first in SCHEMES that knows a tensor has it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._checkpoint.tensors import AnyTensor, Tensor
+from .._streaming.recipe import Recipe
+from . import bitsandbytes, comfy, compressed_tensors, float4, float8, names, refused
+from .layer import Candidate, Catalogue, NotUnderstood, Scheme, need
+from .settings import Settings
+
+SCHEMES: tuple[Callable[[Candidate], Scheme | None], ...] = (
+    refused.recognise,
+    bitsandbytes.recognise_4_bits,
+    bitsandbytes.recognise_int8,
+    compressed_tensors.recognise,
+    float4.recognise_mxfp4,
+    float4.recognise_nvfp4,
+    float8.recognise,
+)
+
+
+class Layer(NamedTuple):
+    path: str
+    weight: AnyTensor
+    scheme: Scheme
+    companions: dict[str, AnyTensor]  # without which the weight means nothing
+    doubt: str = ""  # why it cannot be converted, where the rest of the file shows that
+
+    def recipe(self) -> Recipe:
+        need(not self.doubt, self.doubt)
+        if self.scheme.recipe is None:
+            raise NotUnderstood("ckptconv does not convert this scheme")
+        return self.scheme.recipe()
+
+
+class Survey(NamedTuple):
+    settings: Settings
+    layers: list[Layer]
+    for_activations: dict[str, AnyTensor]
+    strays: dict[str, AnyTensor]  # named as a part of a quantized layer, but claimed by none
+    unscaled: list[Layer]  # float8 with no scale, in a file whose convention allows that
+
+
+def survey(tensors: dict[str, AnyTensor], settings: Settings) -> Survey:
+    layers = _layers(tensors, settings)
+    claimed = {path for layer in layers for path in (layer.path, *layer.companions)}
+    rest = {path: tensor for path, tensor in tensors.items() if path not in claimed}
+    stems = {layer.path.removesuffix(layer.path.rpartition(".")[2]) for layer in layers}
+    per_head = settings.first("kv_cache_scheme") is not None
+    seems_scaled = names.scaled_float8(tensors)
+    for_activations = {
+        path: tensor
+        for path, tensor in rest.items()
+        if (layers or seems_scaled or settings.says_quantized)
+        and names.is_for_activations(path, tensor, stems, per_head)
+    }
+    rest = {path: tensor for path, tensor in rest.items() if path not in for_activations}
+    has_scale = names.Quantized(p for p, t in tensors.items() if t.dtype.size == 1).has_scale
+    strays = {
+        p: t for p, t in rest.items() if re.search(names.DESCRIBES_WEIGHTS, p) or has_scale(p)
+    }
+    found = Survey(settings, layers, for_activations, strays, [])
+    _add_lone_float8(found, rest, seems_scaled, tensors)
+    return found
+
+
+def _layers(tensors: dict[str, AnyTensor], settings: Settings) -> list[Layer]:
+    catalogue, layers = Catalogue(tensors, settings), []
+    smoothed = re.search("AWQ|SVD|_SQ", settings.algorithm)
+    doubt = f"its config says {settings.algorithm}, which is smoothed" if smoothed else ""
+    for path, tensor in tensors.items():
+        for recognise in SCHEMES if type(tensor) is Tensor else ():
+            assert type(tensor) is Tensor
+            candidate = Candidate(path, tensor, catalogue)
+            if (scheme := recognise(candidate)) is not None:
+                layers.append(
+                    Layer(path, tensor, scheme, {p: tensors[p] for p in candidate.taken}, doubt)
+                )
+                break
+    companions = {path for layer in layers for path in layer.companions}
+    return [layer for layer in layers if layer.path not in companions]
+
+
+def _add_lone_float8(
+    found: Survey,
+    rest: dict[str, AnyTensor],
+    seems_scaled: dict[str, list[str]],
+    tensors: dict[str, AnyTensor],
+) -> None:
+    """Only ComfyUI leaves some float8 matrices unscaled. Elsewhere, their scales have been lost."""
+    settings = found.settings
+    markers = (comfy.MARKER, comfy.OLD_MARKER, "scale_weight")
+    is_comfy = bool(settings.markers) or any(path.endswith(markers) for path in tensors)
+    for path, tensor in rest.items():
+        is_weight = tensor.dtype.kind == "float" and path not in found.strays
+        is_suspect = path in seems_scaled or (settings.says_quantized and len(tensor.shape) > 1)
+        if (
+            tensor.dtype.is_float8
+            and is_suspect
+            and (is_weight or not (found.layers or found.unscaled))
+        ):
+            evidence = {p: tensors[p] for p in seems_scaled.get(path, ())}
+            layer = Layer(path, tensor, Scheme(float8.NAME, _no_scale), evidence)
+            is_plain = is_weight and (is_comfy or (len(tensor.shape) < 2 and "weight" not in path))
+            (found.unscaled if is_plain else found.layers).append(layer)
+        elif _lacks_its_scale(path, tensor, settings):
+            found.layers.append(
+                Layer(path, tensor, Scheme(settings.method or "packed", _no_scale), {})
+            )
+
+
+def _lacks_its_scale(path: str, tensor: AnyTensor, settings: Settings) -> bool:
+    is_bytes = tensor.dtype.name in ("int8", "uint8") and len(tensor.shape) > 1
+    return is_bytes and settings.says_quantized and path.endswith("weight")
+
+
+def _no_scale() -> Recipe:
+    raise NotUnderstood("it has no scale in a form that ckptconv knows")
