@@ -188,3 +188,18 @@ def test_a_real_language_model_comes_back_with_the_references_logits(name):
     torch.testing.assert_close(
         model(**tokens).logits, reference(**tokens).logits, rtol=1e-4, atol=1e-3
     )
+
+
+@pytest.mark.parametrize("kind", ["Linear4bit", "Linear8bitLt"])
+def test_the_packed_bytes_of_a_whole_model_never_pass_for_weights(kind):
+    import bitsandbytes
+
+    options = {"quant_storage": torch.bfloat16} if "4" in kind else {"has_fp16_weights": False}
+    layer = getattr(bitsandbytes.nn, kind)(64, 32, **options).to("cpu")
+    torch.save(torch.nn.Sequential(layer), "in.pt")
+    report = ckptconv.convert("in.pt", dtype="float16")
+    assert "quantized" in codes(report)
+    assert_bits(torch.load(report.output, weights_only=False)[0].weight.data, layer.weight.data)
+    for dequantize in (False, True):
+        with pytest.raises(ckptconv.NotReady, match="state_dict"):
+            ckptconv.convert("in.pt", "out.safetensors", dequantize=dequantize)

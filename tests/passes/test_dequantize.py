@@ -232,6 +232,17 @@ NOT_UNDERSTOOD = {
     "quanto": ({"weight._data": integers(4, 4, dtype=torch.int8), "weight._scale": ONE}, None),
     "GPTQ": ({"qweight": integers(4, 8, dtype=torch.int32), "scales": torch.ones(1, 8)}, None),
     "AWQ": ({"qweight": integers(32, 1, dtype=torch.int32), "scales": torch.ones(1, 8)}, None),
+    "reordered its scales": (
+        NVFP4 | {"comfy_quant": marker(format="nvfp4")},
+        {"quant_algo": "NVFP4"},
+    ),
+    "rows or its columns": ({"down": float8(2, 4, 4), "down_scale": torch.ones(2, 4, 1)}, None),
+    "may be a learned one": ({"gate": float8(4, 4), "gate_scale": float8(1)}, None),
+    "scale in a form": ({"weight": float8(4, 4), "per_channel_scale": torch.ones(4, 1)}, None),
+    "does not understand": (
+        {"weight": float8(4, 4), "weight_scale": ONE, "zero_point": ONE + 1},
+        None,
+    ),
     "torchao": ({"_weight_qdata": float8(4, 4), "_weight_scale": ONE}, None),
 }
 
@@ -249,10 +260,67 @@ def test_what_is_not_understood_is_named_and_never_cast(words):
         assert_bits(tensor, layer[name.removeprefix("fc.")])
 
 
-def test_a_shard_whose_scale_is_in_another_is_not_widened():
-    tensors = {"a.weight": float8(4, 4), "a.weight_scale_inv": ONE, "b.weight": float8(4, 4)}
+@pytest.mark.parametrize(
+    "others",
+    [
+        {"a.weight_scale_inv": ONE},
+        {"a.scale": ONE},
+        {"a.scale_weight": ONE, "b.scale_input": ONE},
+        {"a.scale_weight": ONE, "c.weight": float8(4, 4), "c.weight_scale_inv": ONE},
+    ],
+)
+def test_a_shard_whose_scale_is_in_another_is_not_widened(others):
+    tensors = {"a.weight": float8(4, 4), "b.weight": float8(4, 4)} | others
     with pytest.raises(ckptconv.NotReady, match=r"b\.weight"):
         ckptconv.convert(save(tensors, "in.pt"), dequantize=True)
+
+
+@pytest.mark.parametrize("rows", [6, 4])
+def test_the_experts_of_fbgemm_have_a_scale_for_each_column(rows):
+    weight, scale = float8(2, rows, 4), torch.rand(2, 4, 1)
+    _, result = plain(
+        {"down_proj": weight, "down_proj_scale": scale}, {"quant_method": "fbgemm_fp8"}
+    )
+    assert_bits(result, weight.float() * scale.mT)
+
+
+def test_learned_scales_and_other_settings_stay():
+    learned = ["x.attn.q_scale", "head.output_scale", "res.block_input_scale", "x.activation_scale"]
+    tensors = {"fc.weight": float8(4, 4), "fc.weight_scale": ONE}
+    tensors |= {name: torch.ones(1) for name in learned}
+    config = {"label2id": {"quantization": 1}}
+    source = write_model("model", {"config.json": config | {"quantization_config": FP8}})
+    save_file(tensors, source / "model.safetensors", {"notes_on_quantization": "x"})
+    assert ckptconv.convert(source, "out", dequantize=True).omitted == ["fc.weight_scale"]
+    assert json.loads(Path("out/config.json").read_text()) == config
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        {"image": integers(4, 4), "image_scale": ONE},
+        {"blocks": integers(4, 16)},
+        {"q.codes": integers(4, 4, dtype=torch.int32), "q.codebooks": torch.ones(4, 4)},
+    ],
+)
+def test_namesakes_are_not_quantized(tensors):
+    assert ckptconv.check(save(tensors, "in.pt")).findings == []
+
+
+def test_the_markers_of_what_is_selected_go_though_another_layer_fails():
+    layers = {"a": {"format": "float8_e4m3fn"}, "b": {"format": "mxfp8"}}
+    tensors = {f"{name}.weight": float8(4, 4) for name in layers}
+    tensors |= {f"{name}.{kind}_scale": ONE + 0 for name in layers for kind in ("weight", "input")}
+    save_file(tensors, "in.safetensors", {"_quantization_metadata": json.dumps({"layers": layers})})
+    ckptconv.convert("in.safetensors", "out.safetensors", dequantize=True, select="a")
+    assert list(weights_in("out.safetensors")) == ["weight"]
+    assert safe_open("out.safetensors", "pt").metadata() == {"format": "pt"}
+
+
+def test_a_rotated_model_keeps_its_config_though_no_weight_is_quantized():
+    source = model_of({"weight": torch.ones(4, 4)}, compressed() | {"transform_config": {"u": 1}})
+    with pytest.raises(ckptconv.NotReady, match="rotated"):
+        ckptconv.convert(source, "out", dequantize=True)
 
 
 @pytest.mark.parametrize("target", ["mps", "cpu"])
@@ -312,3 +380,9 @@ def test_what_only_a_modules_code_can_unpack_is_refused():
             with pytest.raises(ckptconv.CheckpointError):
                 ckptconv.convert(save(value, "in.pt"), dequantize=True, **options)
     assert files_in(".") == ["in.pt"]
+
+
+def test_a_whole_models_packed_weights_are_not_lost():
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)))
+    with pytest.raises(ckptconv.NotReady, match=r"state_dict\(\)"):
+        ckptconv.convert(save(model, "in.pt"), dequantize=True, state_dict=True)

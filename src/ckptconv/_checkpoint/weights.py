@@ -44,6 +44,7 @@ class Weights:
     rivals: list[str] = field(default_factory=list)  # other places that could have been meant
     merged: list[str] = field(default_factory=list)  # networks that keep their paths as prefixes
     uncertain: list[str] = field(default_factory=list)  # objects whose code shapes their keys
+    packed: list[str] = field(default_factory=list)  # quantized modules, whose weights are missing
     other_values: list[str] = field(default_factory=list)  # passed over, and not tensors
 
     def add(self, name: str, tensor: AnyTensor) -> None:
@@ -151,6 +152,8 @@ def _add_module(weights: Weights, root: Node, script: ScriptFields) -> None:
             raise limits.exceeded("its shared modules would give a state dict too many names")
         if not certain:
             weights.uncertain.append(join(weights.path, prefix.rstrip(".")))
+        if class_of(node).startswith(_PACKED_MODULES) and not saved:
+            weights.packed.append(join(weights.path, prefix.rstrip(".")))
         for name, value in saved.items():
             if (tensor := tensor_in(value)) is not None:
                 weights.add(prefix + name, tensor)

@@ -25,6 +25,7 @@ from . import (
     pieces,
     quantization_config,
     quantized,
+    quantized_classes,
     rename,
     reshape,
     script,
@@ -46,6 +47,7 @@ PASSES: tuple[Callable[[Conversion], None], ...] = (
     arrays.take_arrays_as_weights,
     pieces.find_part_of_model,
     quantized.find_quantized,
+    quantized_classes.find_quantized_classes,
     spare.choose_spared,
     spare.require_matches,
     strip_prefix.find_wrappers,
@@ -60,6 +62,7 @@ PASSES: tuple[Callable[[Conversion], None], ...] = (
     reshape.take_stock,
     strip_prefix.strip_prefix,
     # These edit what is left.
+    dequantize.remove_metadata,
     cast.cast,
     cast.record_casts,
     devices.move_tensors,

@@ -8,7 +8,8 @@ from .._report import Change
 from .._tables.dtypes import FLOAT32
 from .._writers.storages import by_storage, overlapping
 from .conversion import Conversion
-from .quantized import find_quantized_classes, protect_quantized
+from .quantized import protect_quantized
+from .quantized_classes import protect_quantized_classes
 from .spare import note_spared
 
 
@@ -25,7 +26,7 @@ def cast(conversion: Conversion) -> None:
         if wanted and tensor.dtype.kind == "float" and tensor not in conversion.spared:
             tensor.target = wanted
     protect_quantized(conversion)
-    find_quantized_classes(conversion)
+    protect_quantized_classes(conversion)
     if wanted:
         _agree_on_overlaps(conversion)
         note_spared(conversion)

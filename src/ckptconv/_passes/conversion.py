@@ -80,6 +80,8 @@ class Conversion(Notes):
     # For each new weight: its scheme, its dtype unless --dtype applies, and what it replaces.
     dequantized: dict[AnyTensor, tuple[str, DType, AnyTensor]] = field(default_factory=dict)
     not_dequantized: dict[str, str] = field(default_factory=dict)  # by path, the reason
+    # For each tensor inside a quantized object: that object's path, and its library.
+    in_quantized_class: dict[AnyTensor, tuple[str, str]] = field(default_factory=dict)
     wrapped: dict[str, bool] = field(default_factory=dict)  # by path, whether a wrapper holds it
 
     @property

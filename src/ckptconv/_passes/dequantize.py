@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
@@ -34,9 +35,20 @@ def dequantize(conversion: Conversion) -> None:
     for layer in survey.layers:
         editor.replace_layer(layer, survey.settings.dtype)
     editor.replace_qints()
-    if survey.layers or survey.unscaled or survey.settings.says_quantized:
-        editor.remove_descriptions(survey)
+    editor.remove_descriptions(survey)
     editor.finish()
+
+
+def remove_metadata(conversion: Conversion) -> None:
+    """Once it is known that nothing which it describes is kept."""
+    survey, metadata = conversion.survey, conversion.checkpoint.metadata
+    if survey is None or not conversion.options.dequantize:
+        return
+    from .._quantization.settings import METADATA_KEYS
+
+    if not any(layer.weight in conversion.inventory.tensors for layer in survey.layers):
+        for key in (key for key in METADATA_KEYS if metadata.pop(key, None) is not None):
+            conversion.omitted.append(f"__metadata__.{key}")
 
 
 class _Editor:
@@ -135,17 +147,20 @@ class _Editor:
         for path, site in packed:
             if site.role is Role.ENTRY:
                 self._unpack(path, site)
-        for path, site in list(
-            self._sites.items()
-        ):  # those of the layers' outputs, not the weights'
-            stem = path.removesuffix("zero_point")
-            if (
-                stem != path
-                and stem[-1:] in ("", ".")
-                and id(site.holder) in holders
-                and f"{stem}scale" in self._sites
-            ):
-                self._remove(f"{stem}scale")
+        self._remove_output_scales(holders)
+
+    def _remove_output_scales(self, holders: set[int]) -> None:
+        """torch keeps a `scale` and a `zero_point` for the output of each quantized layer."""
+        stems = [
+            p.removesuffix("zero_point")
+            for p in self._sites
+            if p.rpartition(".")[2] == "zero_point"
+        ]
+        for paths in ((f"{stem}scale", f"{stem}zero_point") for stem in stems):
+            sites = [self._sites[path] for path in paths if path in self._sites]
+            shapes = [tensor.shape for site in sites if (tensor := tensor_in(site.node))]
+            is_pair = len(sites) == 2 and all(shape in ((), (1,)) for shape in shapes)
+            for path in paths if is_pair and id(sites[0].holder) in holders else ():
                 self._remove(path)
 
     def _replace_qint(self, site: Site, tensor: Tensor) -> None:
@@ -171,14 +186,13 @@ class _Editor:
         self._remove(stem + _PACKED_DTYPE)
 
     def remove_descriptions(self, survey: Survey) -> None:
-        if self._conversion.not_dequantized:
-            return
+        """Except those of layers that stay quantized."""
+        failed = sorted(self._conversion.not_dequantized)
         for path in survey.for_activations:
-            self._remove(path)
-        metadata = self._conversion.checkpoint.metadata
-        for key in [key for key in metadata if "quantization" in key or key == "scaled_fp8"]:
-            del metadata[key]
-            self._conversion.omitted.append(f"__metadata__.{key}")
+            stem = path[: path.rfind(".") + 1]
+            at = bisect.bisect_left(failed, stem)
+            if not (at < len(failed) and failed[at].startswith(stem)):
+                self._remove(path)
 
     def finish(self) -> None:
         conversion = self._conversion

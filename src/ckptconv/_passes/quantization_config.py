@@ -24,10 +24,14 @@ def _is_all_plain(conversion: Conversion) -> bool:
     survey = conversion.survey
     if survey is None or any(f.code in ("quantized", "scaled-float8") for f in conversion.findings):
         return False
-    if survey.settings.method not in CONVERTED:
-        message = f"The config says {survey.settings.method[:40]}, which ckptconv does not convert."
-        conversion.find("quantized", "", message, advice="Get the model's unquantized weights.")
-    return survey.settings.method in CONVERTED
+    settings = survey.settings
+    if settings.method in CONVERTED and not settings.doubt:
+        return bool(survey.layers or settings.says_quantized or conversion.dequantized)
+    message = f"The config says {settings.method[:40]}, which ckptconv does not convert."
+    if settings.doubt:
+        message = f"This model cannot be dequantized: {settings.doubt}."
+    conversion.find("quantized", "", message, advice="Get the model's unquantized weights.")
+    return False
 
 
 def _edit_configs(whole: WholeConversion, conversion: Conversion) -> None:
@@ -59,7 +63,7 @@ def _remove_sections(config: dict[str, Any]) -> list[str]:
     keys = []
     for section in sections(config):
         for key in (*SECTIONS, "_pre_quantization_dtype"):
-            if section.get(key):
+            if section.get(key) and (key not in SECTIONS or isinstance(section[key], dict)):
                 del section[key]
                 keys.append(key)
     return keys

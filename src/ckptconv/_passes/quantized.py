@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 from typing import TYPE_CHECKING, Any
 
-from .._checkpoint.tensors import AnyTensor, Subclassed
+from .._checkpoint.tensors import AnyTensor
 from .._checkpoint.weights import unquoted
 from .._readers.json_file import object_or_empty, read_json
 from .._readers.layout import configs_beside
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .._quantization.survey import Layer
 
 _FLAG = "Convert with --dequantize, which applies them."
-_OTHER_WEIGHTS = "Get the model's float16 or bfloat16 weights."
+OTHER_WEIGHTS = "Get the model's float16 or bfloat16 weights."
 
 
 def find_quantized(conversion: Conversion) -> None:
@@ -68,16 +68,16 @@ def protect_quantized(conversion: Conversion) -> None:
         _protect(conversion, layer)
     for tensor in (*survey.for_activations.values(), *survey.strays.values()) if layers else ():
         if tensor in kept:
-            _spare(conversion, tensor)
+            spare(conversion, tensor)
     for path, tensor in survey.strays.items() if conversion.options.dequantize else ():
         if tensor in kept:
             message = (
                 "This belongs to a quantization or smoothing that ckptconv does not understand."
             )
-            conversion.find("quantized", path, message, advice=_OTHER_WEIGHTS)
+            conversion.find("quantized", path, message, advice=OTHER_WEIGHTS)
 
 
-def _spare(conversion: Conversion, tensor: AnyTensor) -> None:
+def spare(conversion: Conversion, tensor: AnyTensor) -> None:
     is_wide = tensor.dtype.size == 8  # float64 is no part of any packing, and must go
     tensor.target = (
         conversion.target.casts.get(tensor.dtype, tensor.dtype) if is_wide else tensor.dtype
@@ -93,7 +93,7 @@ def _protect(conversion: Conversion, layer: Layer) -> None:
         members = [tensor for tensor in members if tensor.dtype.is_float8 and layer.scheme.recipe]
     would_change = any(t.dtype.is_float8 and t.target is not t.dtype for t in members)
     for tensor in members:
-        _spare(conversion, tensor)
+        spare(conversion, tensor)
     is_cut = layer.weight in kept and len(members) <= len(set(layer.companions.values()))
     if members and (
         would_change or is_cut or conversion.target.is_accelerator or conversion.options.dequantize
@@ -104,10 +104,10 @@ def _protect(conversion: Conversion, layer: Layer) -> None:
 def _report(conversion: Conversion, layer: Layer, path: str, is_cut: bool) -> None:
     scheme, severity = layer.scheme, None
     is_float8 = any(t.dtype.is_float8 for t in (layer.weight, *layer.companions.values()))
-    advice = _FLAG if scheme.recipe else _OTHER_WEIGHTS
+    advice = _FLAG if scheme.recipe else OTHER_WEIGHTS
     if conversion.options.dequantize:
         why = conversion.not_dequantized.get(layer.path, "another layer is not understood")
-        message, advice = f"This {scheme.name} weight cannot be dequantized: {why}.", _OTHER_WEIGHTS
+        message, advice = f"This {scheme.name} weight cannot be dequantized: {why}.", OTHER_WEIGHTS
     elif is_cut:
         message = f"This {scheme.name} weight means nothing without the scales that were left out."
     elif scheme.runs_on_mps:
@@ -118,20 +118,3 @@ def _report(conversion: Conversion, layer: Layer, path: str, is_cut: bool) -> No
     else:
         message = f"This {scheme.name} weight is of no use on MPS until its scales are applied."
     conversion.find("scaled-float8" if is_float8 else "quantized", path, message, severity, advice)
-
-
-def find_quantized_classes(conversion: Conversion) -> None:
-    """In a pickle, these libraries' weights are tensors of classes of their own."""
-    if not (conversion.target.is_accelerator or conversion.options.dequantize):
-        return
-    found: dict[str, str] = {}
-    for site in conversion.inventory.names:
-        name = site.node.full.removeprefix("optimum.").partition(".")[0]
-        if type(site.parent) is Subclassed and name in ("torchao", "quanto"):
-            found.setdefault(site.path, name)
-    for path, name in found.items():
-        message = f"This is a quantized tensor of {name}, which ckptconv does not convert."
-        conversion.find("quantized", path, message, advice=_OTHER_WEIGHTS)
-    for tensor, paths in conversion.inventory.tensors.items() if found else ():
-        if any(paths[0].rsplit(".", up)[0] in found for up in range(4)):
-            _spare(conversion, tensor)

@@ -87,6 +87,10 @@ def extract_state_dict(conversion: Conversion) -> None:
             path=shlex.quote(shown(rival)),
         )
     _report_networks(conversion, weights.merged)
+    for path in weights.packed if conversion.options.dequantize else ():
+        message = "This quantized module keeps its weights where only its own code finds them."
+        advice = "Save the model's state_dict(), and convert that with --dequantize."
+        conversion.find("quantized", path, message, advice=advice)
     for path in weights.uncertain:
         conversion.find(
             "state-dict-uncertain",

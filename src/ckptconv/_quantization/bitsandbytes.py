@@ -11,6 +11,7 @@ from .._tables.dtypes import FLOAT32, UINT8
 from .layer import Candidate, Scheme, json_in, need, numbers, scaled, size_of, values_in
 
 _WITH_CONV1D = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp_decoder")
+_WITH_LINEAR = ("gpt_bigcode", "gpt_neo", "starcoder2", "qwen", "exaone", "exaone4")
 
 
 def recognise_4_bits(layer: Candidate) -> Scheme | None:
@@ -66,8 +67,13 @@ def _was_conv1d(layer: Candidate) -> bool:
     """Transformers quantizes GPT-2's Conv1D as a Linear, whose weight lies the other way."""
     if not layer.stem.endswith(("c_attn.", "q_attn.", "c_proj.", "c_fc.")):
         return False
-    need(layer.settings.model_types, "only the model's config.json shows whether it is transposed")
-    return not layer.settings.model_types.isdisjoint(_WITH_CONV1D)
+    kinds = layer.settings.model_types
+    need(kinds, "only the model's config.json shows whether it is transposed")
+    need(
+        not kinds.isdisjoint(_WITH_CONV1D + _WITH_LINEAR),
+        "ckptconv does not know whether this type of model holds it transposed",
+    )
+    return not kinds.isdisjoint(_WITH_CONV1D)
 
 
 def _is_size(value: Any) -> bool:

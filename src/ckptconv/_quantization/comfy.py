@@ -13,7 +13,8 @@ MARKER, OLD_MARKER = "comfy_quant", "scaled_fp8"
 def _in_metadata(layer: Candidate) -> Any:
     """A checkpoint of several models puts a prefix before the names that the metadata has."""
     markers, parts = layer.settings.markers or {}, layer.stem.split(".")[:-1]
-    names = (".".join(parts[start:]) for start in range(min(len(parts), 4)) if markers)
+    starts = min(len(parts), 4) if layer.weight.dtype.size == 1 else 1  # or it is a namesake
+    names = (".".join(parts[start:]) for start in range(starts) if markers)
     return next((markers[name] for name in names if name in markers), None)
 
 

@@ -61,7 +61,6 @@ def recognise(layer: Candidate) -> Scheme | None:
 def _check_settings(layer: Candidate, zero: Tensor | None) -> None:
     settings = layer.settings
     need(settings.method == METHOD and settings.weight_groups, "its config.json is missing")
-    need(not any(settings.every("transform_config")), "it is rotated")
     unknown = {str(name) for name in settings.every("format")} - _FORMATS
     need(not unknown, f"its format is {' and '.join(sorted(unknown))}")
     may_be_symmetric = any(group.get("symmetric", True) for group in settings.weight_groups)

@@ -49,6 +49,10 @@ def recognise_nvfp4(layer: Candidate) -> Scheme | None:
         need(scale, "its scale is missing")
         assert scale is not None and overall is not None
         marked, algorithm = comfy.marker(layer).get("format"), layer.settings.algorithm
+        need(
+            not layer.settings.has_config_in_metadata and not (marked and algorithm),
+            "ModelOpt exported it for another loader, and may have reordered its scales",
+        )
         if marked is not None:
             need(marked == "nvfp4", f"ComfyUI's format {marked} is not supported")
             return _comfy(layer, scale)._replace(factor=one_number(overall))
@@ -93,6 +97,8 @@ def recognise_mxfp4(layer: Candidate) -> Scheme | None:
     if not name.endswith("blocks") or blocks.dtype is not UINT8 or blocks.shape[-1:] != (16,):
         return None
     scale = layer.take(name.removesuffix("blocks") + "scales")
+    if scale is None and not any(word in layer.path for word in ("weight", "proj")):
+        return None
 
     def recipe() -> Recipe:
         need(scale, "its scales are missing")

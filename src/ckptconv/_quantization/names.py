@@ -10,7 +10,7 @@ from .._checkpoint.tensors import AnyTensor
 
 _SCALE = (
     r"(^|[._])(scale_(weight|input)|(weight|input|activation)_scale(_inv|_2|_ub)?|scaled_fp8"
-    r"|qscale_(weight|act)|(weights|activation)_scaling_factor|comfy_quant)$"
+    r"|qscale_(weight|act)|(weights|activation)_scaling_factor|comfy_quant|per_channel_scale)$"
 )
 _BARE_SCALES = ("scale", "scales", "_scale", "scale_inv")
 _SCALE_SUFFIXES = [dot + name for dot in "._" for name in _BARE_SCALES]
@@ -20,15 +20,18 @@ OTHER_SCALES |= {"absmax", "nested_absmax", "quant_map", "nested_quant_map"}
 # What no plain model has. Any of these that is left over means a layer that is not understood.
 DESCRIBES_WEIGHTS = (
     r"(^|[._])(weight_(scale|global_scale|zero_point|packed|g_idx)\w*|scale_weight|qscale_weight|SCB"
-    r"|weights_scaling_factor\w*|(nested_)?(absmax|quant_map)|qzeros|qweight|smoother|awq_scale"
+    r"|per_channel_scale|weights_scaling_factor\w*|(nested_)?(absmax|quant_map)|qzeros|qweight|smoother|awq_scale"
     r"|pre_?quant_scal\w+|bitsandbytes__\w+|\w+_scale_inv)$"
 )
 # These serve only quantized arithmetic, and go when the weights become plain.
 _OF_ACTIVATIONS = (
     r"scaled_fp8|comfy_quant|scale_input|qscale_act|(activation|kv_cache)_scaling_factor"
-    r"|kv_cache_rcp_scaling_factor|(\w+_)?activation_scale|input_global_scale|input_scale_ub"
+    r"|kv_cache_rcp_scaling_factor|input_global_scale|input_scale_ub"
 )
-_PERHAPS_LEARNED = r"(\w+_)?(input|output)_(scale|zero_point)|([qkv]|kv|prob)_(scale|zero_point)"
+# A model may have learned parameters of these names too.
+OF_A_LAYER = r"(?:(\w+)_)?(input|output|activation)_(scale|zero_point)"
+_OF_A_CACHE = r"([qkv]|kv|prob)_(scale|zero_point)"
+SHIFTS = ("zero_point", "zeros", "weight_zero", "weight_offset")  # if beside a quantized weight
 
 
 class Quantized:
@@ -64,12 +67,30 @@ def scaled_float8(tensors: dict[str, AnyTensor]) -> dict[str, list[str]]:
     return {path: evidence for path, evidence in found.items() if evidence}
 
 
-def is_for_activations(
-    path: str, tensor: AnyTensor, layers: Collection[str], per_head: bool
-) -> bool:
-    """`layers` are the stems of the quantized layers."""
-    name = path.rpartition(".")[2]
-    if re.fullmatch(_OF_ACTIVATIONS, name):
-        return True
-    is_likely = per_head or math.prod(tensor.shape) == 1 or path.removesuffix(name) in layers
-    return is_likely and re.fullmatch(_PERHAPS_LEARNED, name) is not None
+class Activations:
+    """Tells their scales from learned ones, by what lies beside them."""
+
+    def __init__(
+        self, tensors: dict[str, AnyTensor], quantized: Collection[str], has_cache: bool
+    ) -> None:
+        self._tensors, self._quantized, self._has_cache = tensors, quantized, has_cache
+        self._layers = set(map(stem_of, quantized))
+        self._parents = {stem_of(stem[:-1]) for stem in self._layers}
+
+    def has_scale(self, path: str) -> bool:
+        stem, name = stem_of(path), path.rpartition(".")[2]
+        is_single = math.prod(self._tensors[path].shape) == 1
+        if re.fullmatch(_OF_A_CACHE, name):
+            is_near = stem in self._layers or {stem, stem.removesuffix("attn.")} & self._parents
+            return self._has_cache or bool(is_single and is_near)
+        if (match := re.fullmatch(OF_A_LAYER, name)) is None:
+            return re.fullmatch(_OF_ACTIVATIONS, name) is not None
+        if match[1]:  # of stacked experts
+            return stem + match[1] in self._quantized
+        is_of_plain_layer = is_single and match[2] != "output" and f"{stem}weight" in self._tensors
+        return stem in self._layers or is_of_plain_layer
+
+
+def stem_of(path: str) -> str:
+    """What it shares with the other tensors of its layer."""
+    return path[: path.rfind(".") + 1]

@@ -9,20 +9,12 @@ _BY_NAME = {  # a weight's name, its scheme, and its companions
     "_data": ("quanto", ("_scale", "_shift")),
     "W_q": ("HQQ", ("scale", "zero")),
     "q_weight": ("EXL2", ("q_scale", "q_scale_max")),
-    "codes": ("AQLM", ("codebooks",)),
 }
 METHODS = {"gptq": "GPTQ", "awq": "AWQ", "bitnet": "BitNet", "hqq": "HQQ", "aqlm": "AQLM"}
-CONVERTED: tuple[str, ...]
 CONVERTED = (
-    "",
-    "fp8",
-    "finegrained_fp8",
-    "fbgemm_fp8",
-    "compressed-tensors",
-    "bitsandbytes",
-    "mxfp4",
+    *("", "fp8", "finegrained_fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4"),
+    *("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit", "modelopt", "modelopt_fp4"),
 )
-CONVERTED += ("bitsandbytes_4bit", "bitsandbytes_8bit", "modelopt", "modelopt_fp4")
 
 
 def recognise(layer: Candidate) -> Scheme | None:
@@ -47,6 +39,8 @@ def _name(layer: Candidate) -> tuple[str, tuple[str, ...]]:
         return kind, ("qzeros", "scales", "g_idx", "wscales", "scaled_zeros")
     if layer.name == "weight" and weight.dtype.name == "uint32":
         return "MLX", ("scales", "biases")
+    if layer.name == "codes" and scales is not None:  # without them, it is any vector quantizer
+        return "AQLM", ("codebooks",)
     if layer.path.endswith("._data._data"):  # quanto's four bits
         layer.stem = layer.stem.removesuffix("_data.")
     return _BY_NAME.get(layer.name, ("", ()))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from .._tables.dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, FLOAT64, DType
 
 SECTIONS = ("quantization_config", "compression_config", "quantization")
-METADATA_KEY = "_quantization_metadata"
+_MARKERS, _MODELOPT = "_quantization_metadata", "quantization_config"
+METADATA_KEYS = (_MARKERS, _MODELOPT, "scaled_fp8")
 _OTHER_NAMES = {"compressed_tensors": "compressed-tensors", "sparseml": "compressed-tensors"}
 
 
@@ -37,7 +39,15 @@ class Settings:
         method = str(self.first("quant_method") or ("modelopt" if self.algorithm else "")).lower()
         self.method = _OTHER_NAMES.get(method, method)
         self.says_quantized = bool(self.method or self.first("qformat_weight"))
-        self.markers = _markers(metadata.get(METADATA_KEY))
+        self.markers = _markers(metadata.get(_MARKERS))
+        self.has_config_in_metadata = _MODELOPT in metadata
+        self.doubt = self._doubt()
+
+    def _doubt(self) -> str:
+        """Why scales alone would not give any layer's plain weight."""
+        if re.search("AWQ|SVD|_SQ", self.algorithm):
+            return f"its config says {self.algorithm}, which is smoothed"
+        return "it is rotated" if any(self.every("transform_config")) else ""
 
     def every(self, key: str) -> list[Any]:
         """Its values anywhere in the quantization's settings."""

@@ -21,6 +21,7 @@ SCHEMES: tuple[Callable[[Candidate], Scheme | None], ...] = (
     float4.recognise_nvfp4,
     float8.recognise,
 )
+_OF_SCALED_LAYERS = ("scale_input", "input_scale")
 
 
 class Layer(NamedTuple):
@@ -49,37 +50,44 @@ def survey(tensors: dict[str, AnyTensor], settings: Settings) -> Survey:
     layers = _layers(tensors, settings)
     claimed = {path for layer in layers for path in (layer.path, *layer.companions)}
     rest = {path: tensor for path, tensor in tensors.items() if path not in claimed}
-    stems = {layer.path.removesuffix(layer.path.rpartition(".")[2]) for layer in layers}
-    per_head = settings.first("kv_cache_scheme") is not None
     seems_scaled = names.scaled_float8(tensors)
-    for_activations = {
-        path: tensor
-        for path, tensor in rest.items()
-        if (layers or seems_scaled or settings.says_quantized)
-        and names.is_for_activations(path, tensor, stems, per_head)
-    }
+    for_activations = {}
+    if layers or seems_scaled or settings.says_quantized:
+        weights = {path for layer in layers for path in (layer.path, layer.scheme.output) if path}
+        has_cache = settings.first("kv_cache_scheme") or settings.first("kv_cache_quant_algo")
+        activations = names.Activations(tensors, weights, bool(has_cache))
+        for_activations = {p: tensor for p, tensor in rest.items() if activations.has_scale(p)}
     rest = {path: tensor for path, tensor in rest.items() if path not in for_activations}
-    has_scale = names.Quantized(p for p, t in tensors.items() if t.dtype.size == 1).has_scale
-    strays = {
-        p: t for p, t in rest.items() if re.search(names.DESCRIBES_WEIGHTS, p) or has_scale(p)
-    }
-    found = Survey(settings, layers, for_activations, strays, [])
+    found = Survey(settings, layers, for_activations, _strays(rest, tensors, layers), [])
     _add_lone_float8(found, rest, seems_scaled, tensors)
     return found
 
 
+def _strays(
+    rest: dict[str, AnyTensor], tensors: dict[str, AnyTensor], layers: list[Layer]
+) -> dict[str, AnyTensor]:
+    has_scale = names.Quantized(p for p, t in tensors.items() if t.dtype.size == 1).has_scale
+    stems = {names.stem_of(layer.path) for layer in layers}
+
+    def is_stray(path: str) -> bool:
+        name = path.rpartition(".")[2]
+        if name in names.SHIFTS:
+            return names.stem_of(path) in stems
+        is_scale = has_scale(path) and not re.fullmatch(names.OF_A_LAYER, name)
+        return is_scale or re.search(names.DESCRIBES_WEIGHTS, path) is not None
+
+    return {path: tensor for path, tensor in rest.items() if is_stray(path)}
+
+
 def _layers(tensors: dict[str, AnyTensor], settings: Settings) -> list[Layer]:
     catalogue, layers = Catalogue(tensors, settings), []
-    smoothed = re.search("AWQ|SVD|_SQ", settings.algorithm)
-    doubt = f"its config says {settings.algorithm}, which is smoothed" if smoothed else ""
     for path, tensor in tensors.items():
         for recognise in SCHEMES if type(tensor) is Tensor else ():
             assert type(tensor) is Tensor
             candidate = Candidate(path, tensor, catalogue)
             if (scheme := recognise(candidate)) is not None:
-                layers.append(
-                    Layer(path, tensor, scheme, {p: tensors[p] for p in candidate.taken}, doubt)
-                )
+                taken = {p: tensors[p] for p in candidate.taken}
+                layers.append(Layer(path, tensor, scheme, taken, settings.doubt))
                 break
     companions = {path for layer in layers for path in layer.companions}
     return [layer for layer in layers if layer.path not in companions]
@@ -93,11 +101,11 @@ def _add_lone_float8(
 ) -> None:
     """Only ComfyUI leaves some float8 matrices unscaled. Elsewhere, their scales have been lost."""
     settings = found.settings
-    markers = (comfy.MARKER, comfy.OLD_MARKER, "scale_weight")
-    is_comfy = bool(settings.markers) or any(path.endswith(markers) for path in tensors)
+    is_comfy = _is_comfy(found, tensors)
+    lacks_scales = settings.says_quantized or any(x.weight.dtype.is_float8 for x in found.layers)
     for path, tensor in rest.items():
         is_weight = tensor.dtype.kind == "float" and path not in found.strays
-        is_suspect = path in seems_scaled or (settings.says_quantized and len(tensor.shape) > 1)
+        is_suspect = path in seems_scaled or (lacks_scales and len(tensor.shape) > 1)
         if (
             tensor.dtype.is_float8
             and is_suspect
@@ -105,12 +113,20 @@ def _add_lone_float8(
         ):
             evidence = {p: tensors[p] for p in seems_scaled.get(path, ())}
             layer = Layer(path, tensor, Scheme(float8.NAME, _no_scale), evidence)
-            is_plain = is_weight and (is_comfy or (len(tensor.shape) < 2 and "weight" not in path))
+            was_scaled = any(names.stem_of(path) + name in tensors for name in _OF_SCALED_LAYERS)
+            is_small = len(tensor.shape) < 2 and "weight" not in path
+            is_plain = is_weight and (is_small or (is_comfy and not was_scaled))
             (found.unscaled if is_plain else found.layers).append(layer)
         elif _lacks_its_scale(path, tensor, settings):
             found.layers.append(
                 Layer(path, tensor, Scheme(settings.method or "packed", _no_scale), {})
             )
+
+
+def _is_comfy(found: Survey, tensors: dict[str, AnyTensor]) -> bool:
+    markers = (comfy.MARKER, comfy.OLD_MARKER, "scale_weight")
+    is_marked = bool(found.settings.markers) or any(path.endswith(markers) for path in tensors)
+    return is_marked and not any(path.endswith("_scale_inv") for path in tensors)
 
 
 def _lacks_its_scale(path: str, tensor: AnyTensor, settings: Settings) -> bool:

@@ -179,7 +179,7 @@ class _Run:
                 self._advance(len(data))
 
     def _cast(self, stream: Stream, data: memoryview, worker: _Worker) -> memoryview:
-        # The error of rounding says little of a weight that was quantized, and is costly to measure.
+        # The error of rounding says little of a weight that was quantized, and is slow to measure.
         is_quick = stream.target is BFLOAT16 and type(stream.blob.source) is Expanded
         if is_quick and (rounded := worker.caster.round_only(data)) is not None:
             return rounded
