@@ -3,7 +3,7 @@
 The names here are the public API. Every other module is private.
 """
 
-from ._api import check, convert, diff, inspect, load
+from ._api import check, convert, diff, inspect, load, rehearse
 from ._errors import CheckpointError, NotReady, OptionError, ReadError, WriteError
 from ._report import Change, Finding, Report
 from ._results import Diff, Inspection
@@ -26,4 +26,5 @@ __all__ = [
     "diff",
     "inspect",
     "load",
+    "rehearse",
 ]

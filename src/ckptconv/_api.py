@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from . import _options
 from ._options import AnyPath, as_path
 from ._report import Report
-from ._results import Diff, Inspection
+from ._results import Diff, Inspection, Rehearsal
 
 if TYPE_CHECKING:
     import torch
@@ -131,6 +132,16 @@ def load(
         target, on_overflow=on_overflow, state_dict=state_dict, dequantize=dequantize
     )
     return operation.load(_source(source), chosen, options, weights_only)
+
+
+def rehearse() -> AbstractContextManager[Rehearsal]:
+    """Run a block on the CPU as if on a Mac, and collect the lines that would fail there.
+
+    `with ckptconv.rehearse() as rehearsal:` gives `rehearsal.findings`. The block really runs.
+    """
+    from ._rehearsal.session import rehearsing
+
+    return rehearsing()
 
 
 def _source(given: AnyPath) -> Source:

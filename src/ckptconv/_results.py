@@ -1,4 +1,4 @@
-"""What `inspect` and `diff` return."""
+"""What `inspect`, `diff` and `rehearse` return."""
 
 from __future__ import annotations
 
@@ -88,3 +88,27 @@ class Diff(_Result):
     removed: list[str] = field(default_factory=list)
     changed: list[TensorDiff] = field(default_factory=list)
     within_tolerance: list[TensorDiff] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class ProgramFinding:
+    """A fault or a repair at one line of a program. `source` is the text of that line."""
+
+    code: str
+    severity: str
+    file: str
+    line: int
+    message: str
+    help: str
+    count: int
+    source: str
+
+
+@dataclass(kw_only=True)
+class Rehearsal(_Result):
+    """The result of `rehearse`. docs/report.md describes each field."""
+
+    ready: bool = False
+    used_mps: bool = False
+    findings: list[ProgramFinding] = field(default_factory=list)
+    repairs: list[ProgramFinding] = field(default_factory=list)

@@ -15,8 +15,8 @@ from .report_text import check_text, conversion_text
 from .runner import Printer, Task, run_tasks
 
 app = typer.Typer(
-    help="Make a PyTorch checkpoint load on a Mac. Needs no model code, and runs nothing from the "
-    "file.\n\nStart with: ckptconv convert model.pt",
+    help="Make a PyTorch checkpoint load on a Mac. Converting needs no model code, and runs "
+    "nothing from the file.\n\nStart with: ckptconv convert model.pt",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -294,3 +294,54 @@ def diff(
         raise typer.Exit(2) from None
     printer.result(result.to_json, diff_text(result))
     raise typer.Exit(0 if result.equal else 1)
+
+
+_PASS_ON = {"allow_interspersed_args": False}
+Command = Annotated[list[str], _path("SCRIPT [ARGS...]", "What you would write after `python`.")]
+IsModule = Annotated[bool, _option("-m", about="SCRIPT is a module's name, as for `python -m`.")]
+ProgramReport = Annotated[str | None, _option("--report", value="FILE", about="Write JSON there.")]
+
+
+@app.command(context_settings=_PASS_ON)
+def rehearse(
+    command: Command,
+    is_module: IsModule = False,
+    report: ProgramReport = None,
+    repair: Annotated[bool, _option("--repair", about="Make the repairs of `run` too.")] = False,
+) -> None:
+    """Find the lines of a program that would fail on a Mac, without one.
+
+    This runs the program, on the CPU, and it really writes its files. Run only code that you trust.
+
+    Exits 0 for no fault, 1 for faults or if it never used mps, and 2 if the program failed.
+    """
+    _launch(command, is_module, report, rehearses=True, device="mps" if repair else None)
+
+
+@app.command(context_settings=_PASS_ON)
+def run(
+    command: Command,
+    is_module: IsModule = False,
+    device: Annotated[
+        str, _option(value="auto|mps|cpu", about="What stands in for CUDA.")
+    ] = "auto",
+    report: ProgramReport = None,
+) -> None:
+    """Run a program written for CUDA, unedited (experimental).
+
+    It has not yet been tried on an Apple GPU. Run only code that you trust.
+
+    Exits with the program's own code, or 2 if the device is absent.
+    """
+    _launch(command, is_module, report, rehearses=False, device=device)
+
+
+def _launch(
+    command: list[str], is_module: bool, report: str | None, rehearses: bool, device: str | None
+) -> None:
+    from .._rehearsal.program import Program
+    from .programs import launch
+
+    with Printer(as_json=False, quiet=False).failures(None):
+        code = launch(Program(command[0], command[1:], is_module), report, rehearses, device)
+    raise typer.Exit(code)

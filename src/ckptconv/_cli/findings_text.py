@@ -9,7 +9,7 @@ from .._report import Finding
 from .._tables.findings import FINDINGS
 from .terminal import Line, count, some
 
-_COLOURS = {"blocker": "red", "warning": "yellow", "note": "blue"}
+COLOURS = {"blocker": "red", "warning": "yellow", "note": "blue"}
 _COUNTED = re.compile(r"([\d,]+) values? (.*)")
 _GROUPS = 20
 
@@ -28,7 +28,7 @@ def findings_text(findings: list[Finding]) -> Iterator[Line]:
 def _group_text(group: list[Finding]) -> Iterator[Line]:
     first = group[0]
     yield Line()
-    yield Line(f": {_headline(group)}", f"{first.severity}[{first.code}]", _COLOURS[first.severity])
+    yield Line(f": {_headline(group)}", f"{first.severity}[{first.code}]", COLOURS[first.severity])
     for advice in list(dict.fromkeys(finding.help for finding in group))[:4]:
         yield from _places([finding for finding in group if finding.help == advice], first)
         yield Line(f"  help: {advice}", wrap=8)

@@ -71,7 +71,8 @@ def _nothing_to_fix(report: Report) -> Line:
     if report.target == "mps":
         advice = (
             " If you still get a float64 or device error, it comes from the code or its inputs "
-            "(numpy arrays are float64 unless told otherwise)."
+            "(numpy arrays are float64 unless told otherwise). To find the line, run "
+            "`ckptconv rehearse SCRIPT`."
         )
     return Line(f"Nothing in this file needed fixing.{advice}", wrap=0)
 

@@ -12,7 +12,7 @@ from .._errors import CheckpointError, ReadError, bad_option
 from .._writers.writer import OutputFile
 
 
-def _mps_works() -> bool:
+def mps_works() -> bool:
     """A virtual Mac says that MPS is available, and then cannot allocate anything."""
     try:
         return torch.backends.mps.is_available() and torch.empty(1, device="mps") is not None
@@ -22,7 +22,7 @@ def _mps_works() -> bool:
 
 def choose_device(wanted: object) -> torch.device:
     if wanted == "auto":
-        usable = {"mps": _mps_works(), "cuda": torch.cuda.is_available()}
+        usable = {"mps": mps_works(), "cuda": torch.cuda.is_available()}
         wanted = next((name for name, ok in usable.items() if ok), "cpu")
     try:
         device = torch.device(str(wanted))

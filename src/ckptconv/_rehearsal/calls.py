@@ -1,0 +1,162 @@
+"""What torch's calls do with devices. The stand-in judges by this, and the repairs go by it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from . import internals
+
+Args: TypeAlias = tuple[Any, ...]
+Keywords: TypeAlias = dict[str, Any]
+Function: TypeAlias = Callable[..., Any]
+
+NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+JOINERS = frozenset(  # these take no number from the CPU, as elementwise calls do
+    getattr(torch, name) for name in ("cat", "concat", "concatenate", "stack", "hstack", "vstack")
+)
+_FIXED_MOVES: dict[Any, tuple[str | None, torch.dtype | None]] = {
+    Tensor.cuda: ("cuda", None),
+    Tensor.cpu: ("cpu", None),
+    Tensor.double: (None, torch.float64),
+}
+_PYTHON_TYPES = {
+    float: torch.float64,
+    int: torch.int64,
+    bool: torch.bool,
+    complex: torch.complex128,
+}
+MOVES = (Tensor.to, Tensor.type, Tensor.type_as, *_FIXED_MOVES)
+FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+MIXING = frozenset(  # any of these tensors may be on the CPU
+    [
+        *(getattr(Tensor, f"{name}_as") for name in ("expand", "view", "reshape")),
+        *(Tensor.copy_, Tensor.is_same_size, Tensor.is_set_to, Tensor.set_, Tensor.resize_as_),
+        *(
+            Tensor.tensor_split,
+            torch.tensor_split,
+            Tensor.new,
+            Tensor.new_tensor,
+            Tensor.module_load,
+        ),
+        *(torch.is_same_size, torch.result_type, torch.broadcast_tensors, *FROM_DATA),
+        *(
+            torch.atleast_1d,
+            torch.atleast_2d,
+            torch.atleast_3d,
+            *internals.MIXING,
+            internals.UNPACK,
+        ),
+    ]
+)
+WITH_LENGTHS: Mapping[Function, tuple[int, ...]] = {  # where whole numbers may be on the CPU
+    **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), (1,)),
+    torch.ctc_loss: (1, 2, 3),
+    internals.PACK: (1,),
+}
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple) and value and not isinstance(value[0], float | str):
+            found += tensors_in(value)
+    return found
+
+
+def replaced(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of some arguments or results, with each tensor changed."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) is dict:
+        return {key: replaced(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple) and tensors_in(value):
+        items = [replaced(item, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def operands(func: Function, args: Args, kwargs: Keywords) -> list[Tensor]:
+    """The tensors that must share a device, unless they are only numbers."""
+    if func in MIXING:
+        return []
+    free = [
+        at for at in WITH_LENGTHS.get(func, ()) if at < len(args) and isinstance(args[at], Tensor)
+    ]
+    kept = (arg for at, arg in enumerate(args) if at not in free or arg.is_floating_point())
+    return tensors_in((*kept, *kwargs.values()))
+
+
+def is_number(tensor: Tensor, func: Function) -> bool:
+    return tensor.dim() == 0 and func not in JOINERS
+
+
+def index_tensors(index: Any) -> list[Tensor]:
+    """Those that make indexing gather. A whole number in a tensor only selects."""
+    return [t for t in tensors_in([index]) if t.dim() or t.dtype in (torch.bool, torch.uint8)]
+
+
+def gathers(index: Any) -> bool:
+    """If not, assigning is a copy, which may cross devices."""
+    items = index if isinstance(index, tuple) else (index,)
+    is_array = (
+        isinstance(i, list) or (getattr(i, "ndim", 0) and not isinstance(i, Tensor)) for i in items
+    )
+    return any(is_array) or any(t.dim() for t in index_tensors(index))
+
+
+def device_type(device: Any) -> str:
+    """On a Mac, a bare number means MPS."""
+    return "mps" if isinstance(device, int) else str(device).partition(":")[0]
+
+
+def named_device(func: Function, kwargs: Keywords) -> Any:
+    device = kwargs.get("device")
+    return internals.default_device() if device is None and func in internals.FACTORIES else device
+
+
+class Move(NamedTuple):
+    """What one of MOVES asks for. None leaves that as it is."""
+
+    device: Any = None
+    dtype: torch.dtype | None = None
+    options: Mapping[str, Any] = {}
+
+
+def move_in(
+    func: Function, args: Args, kwargs: Keywords, device_of: Callable[[Tensor], Any]
+) -> Move:
+    options = {key: kwargs[key] for key in ("copy", "memory_format") if kwargs.get(key)}
+    given = [*args[1:], *(kwargs[k] for k in ("device", "dtype", "tensor", "other") if k in kwargs)]
+    if func is Tensor.type:
+        return _move_to_type(given[0])
+    if func in _FIXED_MOVES:
+        return Move(*_FIXED_MOVES[func], options)
+    device = dtype = None
+    for value in given:
+        if isinstance(value, Tensor):
+            device, dtype = device_of(value), value.dtype
+        elif isinstance(value, torch.dtype | type):
+            dtype = _PYTHON_TYPES[value] if isinstance(value, type) else value
+        elif value is not None and not isinstance(value, bool):
+            device = value
+    if [value for value in given if isinstance(value, bool)][1:] == [True]:  # after non_blocking
+        options["copy"] = True
+    return Move(device, dtype, options)
+
+
+def _move_to_type(kind: Any) -> Move:
+    """Such as torch.cuda.FloatTensor, or its name. torch.FloatTensor is on the CPU."""
+    if isinstance(kind, torch.dtype):
+        return Move(None, kind)
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    place, _, own = name.removeprefix("torch").rpartition(".")
+    return Move(
+        place[1:] or "cpu",
+        torch.get_default_dtype() if own == "Tensor" else getattr(torch, own).dtype,
+    )

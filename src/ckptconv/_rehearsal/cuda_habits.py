@@ -1,0 +1,99 @@
+"""The calls to torch.cuda that ordinary programs make, answered for another device."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from .._tables.dtypes import BY_TENSOR_TYPE
+from . import faults
+from .faults import Fault
+from .patches import Patches, answer
+from .places import Owner, direct_caller
+
+
+def memory_size() -> int:
+    """A Mac's GPU shares the main memory."""
+    return (
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if hasattr(os, "sysconf")
+        else 8 << 30
+    )
+
+
+def answer_habits(patches: Patches, device: str, note: Callable[[Fault], None]) -> None:
+    """torch's own code still gets the real functions."""
+    about = SimpleNamespace(
+        name=device, total_memory=memory_size(), major=0, minor=0, multi_processor_count=1
+    )
+    answers: dict[str, Callable[..., Any]] = {
+        **dict.fromkeys(("set_device", "init", "ipc_collect"), answer()),
+        **dict.fromkeys(
+            ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"),
+            answer(),
+        ),
+        "synchronize": lambda *_, **__: torch.mps.synchronize() if device == "mps" else None,
+        "current_device": answer(0),
+        "get_device_name": answer(about.name),
+        "get_device_properties": answer(about),
+        "get_device_capability": answer((0, 0)),  # so that nothing takes it for a recent card
+        "mem_get_info": answer((about.total_memory, about.total_memory)),
+        "device": lambda *_, **__: nullcontext(),
+    }
+    for name, instead in answers.items():
+        patches.wrap(torch.cuda, name, _noting(instead, note))
+    for name in (name for name in BY_TENSOR_TYPE if hasattr(torch.cuda, name)):
+        patches.set(
+            torch.cuda,
+            name,
+            _TensorType(
+                name, (), {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype}
+            ),
+        )
+    patches.wrap(
+        torch,
+        "set_default_tensor_type",
+        lambda original, kind: _set_default_type(original, kind, device, note),
+    )
+
+
+def _noting(instead: Callable[..., Any], note: Callable[[Fault], None]) -> Callable[..., Any]:
+    def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        asks_nothing = (
+            args
+            and (args[0] == -1 or args[0] is None)
+            and original.__name__ in ("device", "set_device")
+        )
+        if direct_caller() is Owner.TORCH or asks_nothing:
+            return original(*args, **kwargs)
+        note(faults.CUDA_CALL)
+        return instead(*args, **kwargs)
+
+    return wrapper
+
+
+class _TensorType(type):
+    """torch.cuda.FloatTensor(...) is torch.FloatTensor(...).cuda()."""
+
+    def __call__(cls, *args: Any, **_: Any) -> Any:
+        if args and isinstance(args[0], torch.Tensor):
+            return args[0].type(f"torch.cuda.{cls.__name__}")
+        return getattr(torch, cls.__name__)(*args).cuda()
+
+
+def _set_default_type(
+    original: Callable[..., Any], kind: Any, device: str, note: Callable[[Fault], None]
+) -> None:
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    if not name.startswith("torch.cuda."):
+        torch.set_default_device(None)
+        original(kind)
+        return
+    note(faults.CUDA)
+    torch.set_default_dtype(getattr(torch, name.rpartition(".")[2]).dtype)
+    torch.set_default_device(device)

@@ -1,0 +1,123 @@
+"""What torch says for each fault on a Mac, and the edit to make.
+
+The messages are those in torch's source and its macOS wheels. None was seen on an Apple GPU.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Fault(NamedTuple):
+    code: str
+    error: type[Exception]
+    message: str
+    help: str
+    repair: str = ""  # what `run` does about it
+
+
+_DEVICE = 'device = "mps" if torch.backends.mps.is_available() else "cpu"'
+
+FLOAT64 = Fault(
+    "float64",
+    TypeError,
+    "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64.",
+    "Use float32: call .float() before the move, or pass dtype=torch.float32. If you need the "
+    "precision, call .cpu() before .double().",
+    "float64 became float32, which is less precise.",
+)
+MIXED = Fault(
+    "mixed-devices",
+    RuntimeError,
+    "Expected all tensors to be on the same device, but found at least two devices, mps:0 and cpu!",
+    "Make the CPU tensor with device=x.device, or move it with .to(x.device). If a module keeps "
+    "it, use register_buffer.",
+    "A tensor was copied to the other's device for this call, as float32 if it was float64.",
+)
+UNMOVED_PARAMETER = MIXED._replace(
+    help="A parameter is on the CPU. Call .to(device) on its module, or make it with device=device."
+)
+CPU_DESTINATION = MIXED._replace(
+    help="The tensor that this writes to is on the CPU. Make it on the device, or call .cpu() on "
+    "what is written to it.",
+    repair="The call ran on the CPU, where the tensor that it writes to lives.",
+)
+INDICES = MIXED._replace(
+    message="indices should be either on cpu or on the same device as the indexed tensor (cpu)",
+    help="Move the indexed tensor to the device, or call .cpu() on the indices.",
+    repair="The indices were copied to the CPU.",
+)
+LENGTHS = MIXED._replace(
+    message="'lengths' argument should be a 1D CPU int64 tensor",
+    help="Pass lengths.cpu().",
+    repair="The lengths were copied to the CPU.",
+)
+NUMPY = Fault(
+    "numpy",
+    TypeError,
+    "can't convert mps:0 device type tensor to numpy. Use Tensor.cpu() to copy the tensor to host "
+    "memory first.",
+    "Call .cpu() before .numpy(), and on tensors that are given to numpy.",
+    "The tensor was copied to the CPU. The array is read-only, as writing would not reach it.",
+)
+CUDA = Fault(
+    "cuda",
+    AssertionError,
+    "Torch not compiled with CUDA enabled",
+    f"Choose the device once, with {_DEVICE}, and use .to(device).",
+    "A request for CUDA went to the device.",
+)
+CUDA_CALL = CUDA._replace(
+    help="Put this under `if torch.cuda.is_available():`, or use its like in torch.mps.",
+    repair="A call to torch.cuda was answered for the device.",
+)
+CUDA_STORAGE = CUDA._replace(
+    error=RuntimeError,
+    message="Attempting to deserialize object on a CUDA device but torch.cuda.is_available() is "
+    "False.",
+    help='Pass map_location="cpu".',
+    repair="The file's CUDA tensors were loaded onto the device.",
+)
+FLOAT64_STORAGE = FLOAT64._replace(
+    help='Pass map_location="cpu", and cast what you move.',
+    repair="The file's float64 tensors were loaded as float32.",
+)
+CUDA_ASKED = CUDA._replace(
+    help=f"Choose the device with {_DEVICE}.", repair="The program was told that CUDA is available."
+)
+GENERATOR = Fault(
+    "generator-device",
+    RuntimeError,
+    "Expected a '{}' device type for generator but found '{}'",
+    "Make the generator with torch.Generator(device), or draw on the CPU and move the result.",
+)
+NO_KERNEL = Fault(
+    "no-kernel",
+    NotImplementedError,
+    "The operator 'aten::{}' is not currently implemented for the MPS device.",
+    "Set PYTORCH_ENABLE_MPS_FALLBACK=1 before torch is imported, or do this step on the CPU: "
+    "f(x.cpu()).to(x.device).",
+    "The operator ran on the CPU, as MPS lacks it.",
+)
+KERNEL_LIMIT = Fault(
+    "kernel-limit",
+    RuntimeError,
+    "{}",
+    "Do this step on the CPU: f(x.cpu()).to(x.device). PYTORCH_ENABLE_MPS_FALLBACK does not help.",
+)
+NEVER_USED = Fault(
+    "never-used-mps",
+    RuntimeError,
+    "The program never put a tensor on mps, so nothing was rehearsed, and on a Mac it would not "
+    "use the GPU. Child processes are not rehearsed.",
+    f"Choose the device with {_DEVICE}, and move the model and its inputs there.",
+)
+
+FALLBACK_SETTING = "PYTORCH_ENABLE_MPS_FALLBACK"
+FALLBACK_WARNING = (
+    "is not currently supported on the MPS backend and will fall back to run on the CPU"
+)
+
+
+def saying(fault: Fault, *blanks: object) -> Fault:
+    return fault._replace(message=fault.message.format(*blanks))

@@ -1,0 +1,64 @@
+"""Saving and loading under the stand-in. A saved storage is tagged mps, as it is on a Mac."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import calls, faults, internals
+from .loaded import tensors_inside
+from .marks import MPS, mark_of_storage, mark_storage, on_mps
+from .patches import Patches
+from .stage import Stage, ThreadState
+
+
+def rehearse_files(patches: Patches, stage: Stage, state: Callable[[], ThreadState]) -> None:
+    def tag(storage: Any) -> str | None:
+        return "mps" if mark_of_storage(storage) is MPS else None
+
+    def restore(storage: Any, location: str) -> Any:
+        if location.startswith("cuda"):
+            stage.fault(faults.CUDA_STORAGE)
+        if not location.startswith(("mps", "cuda")):
+            return None
+        stage.uses += 1
+        mark_storage(internals.untyped(storage), MPS)
+        return storage
+
+    def load(original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
+        """An old file fills its storages last, so nothing can be cast until it has been read."""
+        own = state()
+        outer, own.is_loading = own.is_loading, True
+        try:
+            result = original(f, *args, **kwargs)
+        finally:
+            own.is_loading = outer
+        with internals.without_functions():
+            wide = [t for t in tensors_inside(result) if t.dtype in calls.NARROWER and on_mps(t)]
+        if wide:
+            stage.fault(faults.FLOAT64_STORAGE)
+        for tensor in wide:
+            tensor.data = tensor.data.to(calls.NARROWER[tensor.dtype])
+        return result
+
+    def load_script(
+        original: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        module = original(f, "cpu", *args, **kwargs)
+        return module if map_location is None else module.to(map_location)
+
+    owner, name = internals.STORAGE_TAGS
+    patches.set(owner, name, [(0, tag, restore), *getattr(owner, name)])
+    patches.wrap(torch, "load", load)
+    patches.wrap(torch.jit, "load", load_script)
+    for method, location in {
+        "cuda": "cuda",
+        "mps": "mps",
+    }.items():  # for a map_location that calls them
+        patches.set(
+            torch.UntypedStorage,
+            method,
+            lambda storage, *_, to=location, **__: restore(storage.clone(), to),
+        )

@@ -1,0 +1,72 @@
+"""Keeps one entry for each code and line."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import threading
+
+from .._results import ProgramFinding
+from .._tables.findings import BLOCKER, NOTE, WARNING
+from . import places
+from .faults import Fault
+from .places import Owner, Place
+
+_LOADERS = {"load": "f", "load_file": "filename"}  # of torch and safetensors, and their file
+
+
+class Ledger:
+    def __init__(self, entries: list[ProgramFinding] | None = None) -> None:
+        self.entries = [] if entries is None else entries
+        self._entries: dict[tuple[str, Place], ProgramFinding] = {}
+        self._lock = threading.Lock()
+        self._start = os.getcwd()
+
+    def shown(self, place: Place) -> str:
+        return f"{place.file.removeprefix(os.path.join(self._start, ''))}:{place.line}"
+
+    def add(
+        self, fault: Fault, place: Place, severity: str = BLOCKER, made: Place | None = None
+    ) -> None:
+        with self._lock:
+            if (entry := self._entries.get((fault.code, place))) is not None:
+                entry.count += 1
+                return
+            message = fault.repair if severity == NOTE else fault.message
+            if severity == WARNING:
+                message += " The code here catches that error."
+            if made is not None and made.file:
+                message += f" The CPU tensor was made at {self.shown(made)}: {made.source}"
+            message += self._caller(place)
+            advice = fault.help + _conversion(fault)
+            entry = ProgramFinding(
+                fault.code, severity, place.file, place.line, message, advice, 1, place.source
+            )
+            self._entries[fault.code, place] = entry
+            self.entries.append(entry)
+
+    def add_repair(self, fault: Fault, made: Place | None = None) -> None:
+        self.add(fault, places.place_of(places.outside_torch()), NOTE, made)
+
+    def _caller(self, place: Place) -> str:
+        frame = places.outside_torch()
+        if (
+            frame is None
+            or places.place_of(frame) != place
+            or places.owner_of(frame) is Owner.PROGRAM
+        ):
+            return ""
+        own = places.nearest_own()
+        return f" Your code led here from {self.shown(own)}: {own.source}" if own.file else ""
+
+
+def _conversion(fault: Fault) -> str:
+    """If a checkpoint is being loaded, the command that fixes the file."""
+    for frame in places.frames() if fault.code in ("cuda", "float64") else ():
+        name = _LOADERS.get(frame.f_code.co_name)
+        is_loader = str(frame.f_globals.get("__name__")).startswith(("ckptconv.", "safetensors."))
+        file = frame.f_locals.get(name) if name and is_loader else None
+        file = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+        if isinstance(file, str | os.PathLike):
+            return f" Or fix the file: ckptconv convert {shlex.quote(os.fsdecode(file))}"
+    return ""

@@ -1,0 +1,174 @@
+"""Makes torch say what it says on a Mac: MPS is there, and CUDA is not."""
+
+from __future__ import annotations
+
+import platform
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from . import calls, faults, internals, places
+from .cuda_habits import answer_habits, memory_size
+from .patches import Patches, answer
+from .stage import Stage
+
+_Generator = torch.Generator
+
+
+class _Event:
+    """Everything has happened by the time that it is recorded."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.record()
+
+    def record(self, *_: Any, **__: Any) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end: _Event) -> float:
+        return (end._time - self._time) * 1000
+
+    query, synchronize, wait = answer(True), answer(), answer()
+
+
+class _Stream(nullcontext[None]):
+    device, device_index, stream_id = torch.device("mps", 0), 0, 0
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+
+    query, is_capturing = answer(True), answer(False)
+    synchronize = wait_event = wait_stream = answer()
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        return event or _Event()
+
+
+def keep_eager(patches: Patches) -> None:
+    """torch.compile would trace our own code in place of the program's."""
+    patches.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def pretend(patches: Patches, stage: Stage) -> None:
+    _offer_mps(patches)
+    _withhold_cuda(patches, stage)
+    patches.set(
+        torch, "Generator", generator_class(lambda device: _generator_device(device, stage))
+    )
+    patches.set(platform, "processor", answer("arm"))  # Lightning asks
+    keep_eager(patches)
+
+
+def _offer_mps(patches: Patches) -> None:
+    yes, nothing, zero = answer(True), answer(), answer(0)
+    both = {
+        "is_available": yes,
+        "device_count": answer(1),
+        "synchronize": nothing,
+        "empty_cache": nothing,
+    }
+    patches.set_all(
+        torch.backends.mps, {"get_name": answer("Rehearsal"), "get_core_count": answer(1)}
+    )
+    for name in ("is_available", "is_built", "is_macos_or_newer", "is_macos13_or_newer"):
+        patches.set(torch.backends.mps, name, yes)
+    patches.set_all(
+        torch.mps,
+        {
+            **both,
+            **dict.fromkeys(("seed", "set_per_process_memory_fraction"), nothing),
+            **dict.fromkeys(("current_allocated_memory", "driver_allocated_memory"), zero),
+            "recommended_max_memory": memory_size,
+            # It draws from the CPU's generator.
+            "manual_seed": torch.default_generator.manual_seed,
+            "get_rng_state": lambda *_, **__: torch.get_rng_state(),
+            "set_rng_state": lambda state, *_, **__: (
+                torch.set_rng_state(state) if len(state) > 99 else None
+            ),
+            "Event": _Event,
+        },
+    )
+    amounts = [
+        f"{most}memory_{what}" for most in ("", "max_") for what in ("allocated", "reserved")
+    ]
+    patches.set_all(
+        torch.accelerator,
+        {
+            **both,
+            **dict.fromkeys(("current_device_index", "current_device_idx", *amounts), zero),
+            **dict.fromkeys(
+                ("set_device_index", "set_device_idx", "set_stream", "reset_peak_memory_stats"),
+                nothing,
+            ),
+            "current_accelerator": answer(torch.device("mps")),
+            "current_stream": _Stream,
+            "device_index": _Stream,
+            "get_memory_info": lambda *_: (memory_size(), memory_size()),
+        },
+    )
+    patches.set(*internals.ACCELERATOR, answer(torch.device("mps")))
+    patches.set(torch, "Event", _Event)
+
+
+def _withhold_cuda(patches: Patches, stage: Stage) -> None:
+    def is_available() -> bool:
+        if stage.cuda_asked is None and places.direct_caller() is places.Owner.PROGRAM:
+            stage.cuda_asked = places.nearest_own()
+        return False
+
+    def start() -> None:
+        """Whatever else needs CUDA cannot be played."""
+        if places.direct_caller() is places.Owner.TORCH:
+            stage.fault(faults.CUDA_CALL)
+        raise faults.CUDA.error(faults.CUDA.message)
+
+    def noted(instead: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (stage.fault(faults.CUDA_CALL), instead(*args, **kwargs))[1]  # type: ignore[func-returns-value]
+
+    def join_group(
+        original: Callable[..., Any], backend: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if "nccl" in str(backend).lower():
+            stage.fault(
+                faults.CUDA_CALL._replace(
+                    message="Distributed package doesn't have NCCL built in", help='Use "gloo".'
+                )
+            )
+            backend = "gloo"
+        return original(backend, *args, **kwargs)
+
+    patches.set_all(torch.cuda, {"is_available": is_available, "device_count": answer(0)})
+    patches.set_all(torch.cuda, dict.fromkeys(("current_stream", "default_stream"), noted(_Stream)))
+    for name, kind in {"Event": _Event, "Stream": _Stream}.items():
+        patches.set(torch.cuda, name, type(name, (kind,), {"__init__": noted(kind.__init__)}))
+    patches.set(torch.cuda, "stream", _Stream)
+    patches.set(*internals.CUDA_START, start)
+    patches.set(torch.backends.cuda, "is_built", answer(False))
+    patches.set(torch.version, "cuda", None)
+    patches.wrap(torch.distributed, "init_process_group", join_group)
+    answer_habits(patches, "mps", stage.fault)
+
+
+def _generator_device(device: Any, stage: Stage) -> torch.Generator:
+    if calls.device_type(device) == "cuda":
+        stage.fault(faults.CUDA)
+    return _OnMps() if calls.device_type(device) in ("mps", "cuda") else _Generator(device)
+
+
+class _OnMps(_Generator):
+    device = torch.device("mps")
+
+
+def generator_class(make: Callable[[Any], torch.Generator]) -> type:
+    """A stand-in for torch.Generator that every real one is an instance of."""
+
+    class Maker(type):
+        def __call__(cls, device: Any = "cpu") -> torch.Generator:
+            return make(device)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, _Generator)
+
+    return Maker("Generator", (), {"__module__": "torch"})

@@ -1,0 +1,247 @@
+"""Repairs each call that the program makes to torch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import MethodWrapperType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from . import calls, faults, internals
+from .calls import NARROWER, Args, Function, Keywords, tensors_in
+from .ledger import Ledger
+
+_RUN_THE_PROGRAM = (
+    Tensor.backward,
+    torch.autograd.backward,
+    torch.autograd.grad,
+)  # hooks, checkpoints
+_OPERATORS = {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "truediv": "div"}
+_OPERATORS |= {"floordiv": "floor_divide", "mod": "remainder", "contains": "eq"}
+# These write to their statistics, and neither their names nor their schemas say so.
+_WITH_STATISTICS = {"batch_norm": (3, 4), "instance_norm": (3, 4), "native_batch_norm": (3, 4)}
+_AS_IF_ON_A_GPU = "ckptconv_moved"
+
+
+class RepairedCalls(TorchFunctionMode):
+    def __init__(self, device: str, ledger: Ledger) -> None:
+        self._device = device
+        self._note = ledger.add_repair
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Args = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if type(func) is MethodWrapperType:  # such as .shape
+            return func(*args, **kwargs)
+        if (handler := _HANDLERS.get(func)) is not None:
+            return handler(self, func, args, kwargs)
+        if (device := calls.named_device(func, kwargs)) is not None:
+            return self._make(func, args, kwargs, device)
+        if self._device == "cpu":
+            return func(*args, **kwargs)
+        given = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        if kwargs.get("dtype") in NARROWER and given and given[0].is_mps:
+            kwargs = kwargs | {"dtype": self._narrowed(kwargs["dtype"])}
+        if len(given) > 1 and 0 < sum([tensor.is_cpu for tensor in given]) < len(given):
+            return self._mixed(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _inside(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        """One of torch's Python functions, with each call that it makes repaired in turn."""
+        with self:
+            return internals.redispatch_function(func, (), args, kwargs)
+
+    def _narrowed(self, dtype: torch.dtype) -> torch.dtype:
+        if dtype in NARROWER:
+            self._note(faults.FLOAT64)
+        return NARROWER.get(dtype, dtype)
+
+    def _redirected(self, device: Any) -> Any:
+        if calls.device_type(device) == "cuda" or (
+            isinstance(device, int) and self._device == "cpu"
+        ):
+            self._note(faults.CUDA)
+            return self._device
+        return device
+
+    def _make(self, func: Function, args: Args, kwargs: Keywords, asked: Any) -> Any:
+        device = self._redirected(asked)
+        kwargs = {k: v for k, v in kwargs.items() if k != "pin_memory"} | {"device": device}
+        if calls.device_type(device) != "mps":
+            made = func(*args, **kwargs)
+            return made if device is asked else _set_apart(made, func in calls.FROM_DATA[1:])
+        if (dtype := kwargs.get("dtype") or _inferred_dtype(func, args)) in (*NARROWER, float):
+            kwargs["dtype"] = self._narrowed(torch.float64 if dtype is float else dtype)
+        return func(*args, **kwargs)
+
+    def _move(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        """non_blocking is dropped, as it has been seen to race on MPS."""
+        tensor = args[0]
+        if func is Tensor.type and len(args) == 1 and not kwargs:
+            return func(tensor)
+        move = calls.move_in(func, args, kwargs, lambda other: other.device)
+        device, dtype = self._redirected(move.device), move.dtype or tensor.dtype
+        if self._device == "cpu":
+            return _moved_on_the_cpu(
+                tensor, move._replace(device=device), device is not move.device
+            )
+        is_for_mps = tensor.is_mps if device is None else calls.device_type(device) == "mps"
+        if is_for_mps and dtype in NARROWER:
+            dtype = self._narrowed(dtype)
+        if device is None or tensor.is_mps == is_for_mps:
+            return tensor.to(device, dtype, **move.options)
+        if is_for_mps:  # cast where float64 exists
+            return tensor.to(dtype).to(device, **move.options)
+        return tensor.to(device, **move.options).to(dtype)
+
+    def _mixed(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        if internals.is_python(func):
+            return self._inside(func, args, kwargs)
+        given, written = calls.operands(func, args, kwargs), _written(func, args, kwargs)
+        if written is None or not any(tensor.is_mps for tensor in given):
+            return func(*args, **kwargs)
+        if not any(tensor.is_cpu for tensor in written):
+            strays = [t for t in given if t.is_cpu and not calls.is_number(t, func)]
+            return self._run_with(func, args, kwargs, strays, faults.MIXED)
+        if any(tensor.is_mps for tensor in written):
+            return func(*args, **kwargs)  # no one device would do
+        result = self._run_with(
+            func, args, kwargs, [t for t in given if t.is_mps], faults.CPU_DESTINATION
+        )
+        return calls.replaced(
+            result, lambda t: t if any(t is w for w in written) else _other_side(t)
+        )
+
+    def _run_with(
+        self, func: Function, args: Args, kwargs: Keywords, moved: list[Tensor], fault: faults.Fault
+    ) -> Any:
+        """With copies of `moved` on the other device. Their gradients cross back."""
+        if not moved:
+            return func(*args, **kwargs)
+        self._note(fault)
+        copies = {id(tensor): _other_side(tensor) for tensor in moved}
+        args, kwargs = (
+            calls.replaced(each, lambda t: copies.get(id(t), t)) for each in (args, kwargs)
+        )
+        return func(*args, **kwargs)
+
+    def _index(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        tensor, index, *value = args
+        if self._device == "cpu":
+            return func(*args)
+        moved = [t for t in calls.index_tensors(index) if t.is_mps and tensor.is_cpu]
+        fault = faults.INDICES if moved else faults.MIXED
+        if value and isinstance(value[0], Tensor) and value[0].dim() and calls.gathers(index):
+            moved += value if {value[0].device.type, tensor.device.type} == {"cpu", "mps"} else ()
+        return self._run_with(func, args, kwargs, moved, fault)
+
+    def _pack(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        return self._run_with(
+            func, args, kwargs, [args[1]] if args[1].is_mps else [], faults.LENGTHS
+        )
+
+    def _numpy(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        if not args[0].is_mps or kwargs.get("force"):
+            return func(*args, **kwargs)
+        self._note(faults.NUMPY)
+        array = func(args[0].cpu(), *args[1:], **kwargs)
+        array.flags.writeable = False
+        return array
+
+
+def _other_side(tensor: Tensor) -> Tensor:
+    if tensor.is_mps:
+        return tensor.cpu()
+    return tensor.to(NARROWER.get(tensor.dtype, tensor.dtype)).to("mps")
+
+
+def _inferred_dtype(func: Function, args: Args) -> Any:
+    if func in calls.FROM_DATA and args:
+        return (
+            args[0].dtype
+            if isinstance(args[0], Tensor)
+            else torch.as_tensor(args[0], device="cpu").dtype
+        )
+    if args and isinstance(args[0], Tensor):
+        return (
+            args[0].dtype
+            if func.__name__.endswith("_like") or func.__name__.startswith("new")
+            else None
+        )
+    return (
+        torch.float64
+        if torch.get_default_dtype() is torch.float64 and func.__name__ in _FLOAT_FACTORIES
+        else None
+    )
+
+
+_FLOAT_FACTORIES = ("zeros", "ones", "empty", "eye", "rand", "randn", "linspace", "logspace")
+
+
+@functools.cache
+def _writes(name: str) -> tuple[int, ...] | None:
+    """The positions that a call of this name may write to. None if torch has no schema for it."""
+    if name.startswith("__"):
+        name = name.strip("_")
+        plain = next(
+            (n for n in (name, name[1:]) if n in _OPERATORS or internals.overloads_of(n)), name
+        )
+        name = _OPERATORS.get(plain, plain) + "_" * (name != plain and name[0] == "i")
+    overloads = internals.overloads_of(name)
+    if not overloads or any(each.aliases and not each.writes for each in overloads):
+        return None  # writing to a view of a copy would be lost
+    positions = {at for each in overloads for at in each.writes if isinstance(at, int)}
+    return _WITH_STATISTICS.get(name, tuple(positions))
+
+
+def _written(func: Function, args: Args, kwargs: Keywords) -> list[Tensor] | None:
+    positions = _writes(getattr(func, "__name__", ""))
+    if positions is None or any(at >= len(args) for at in positions):
+        return None
+    return tensors_in([*(args[at] for at in positions), kwargs.get("out")])
+
+
+def _moved_on_the_cpu(tensor: Tensor, move: calls.Move, to_gpu: bool) -> Tensor:
+    """A move to or from a GPU copies. Without that, `y = x.cuda(); y += 1` would change x."""
+    is_moved = tensor.layout is torch.strided and getattr(
+        internals.storage_of(tensor), _AS_IF_ON_A_GPU, False
+    )
+    crosses = move.device is not None and to_gpu != is_moved and tensor.layout is torch.strided
+    options: Keywords = dict(move.options) | ({"copy": True} if crosses else {})
+    result = tensor.to(move.device, move.dtype, **options)
+    return _set_apart(result, False) if to_gpu or (is_moved and move.device is None) else result
+
+
+def _set_apart(tensor: Any, may_be_shared: bool) -> Any:
+    if isinstance(tensor, Tensor) and tensor.layout is torch.strided:
+        if (
+            may_be_shared
+            and not getattr(internals.storage_of(tensor), _AS_IF_ON_A_GPU, False)
+            and not tensor.requires_grad
+        ):
+            tensor = tensor.clone()
+        setattr(internals.storage_of(tensor), _AS_IF_ON_A_GPU, True)
+    return tensor
+
+
+def _parse(_: RepairedCalls, func: Function, args: Args, kwargs: Keywords) -> Any:
+    """`model.to(0)` and `torch.device(0)` mean the first GPU."""
+    if len(args) == 1 and type(args[0]) is int and not kwargs:
+        return func(f"cuda:{args[0]}")
+    return func(*args, **kwargs)
+
+
+_HANDLERS: dict[Any, Callable[[RepairedCalls, Function, Args, Keywords], Any]] = {
+    **dict.fromkeys(calls.MOVES, RepairedCalls._move),
+    **dict.fromkeys(_RUN_THE_PROGRAM, RepairedCalls._inside),
+    **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), RepairedCalls._index),
+    **dict.fromkeys((Tensor.numpy, Tensor.__array__), RepairedCalls._numpy),
+    **dict.fromkeys((torch.device, internals.parse_to), _parse),
+    internals.PACK: RepairedCalls._pack,
+    Tensor.pin_memory: lambda _, __, args, ___: args[0],
+}

@@ -1,0 +1,76 @@
+"""Repairs a program as it runs, where that is certain, with torch's public device calls."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from . import calls, faults
+from .cuda_habits import answer_habits
+from .ledger import Ledger
+from .mac import generator_class, keep_eager
+from .patches import Patches, answer
+from .places import Owner, direct_caller
+from .repair_calls import RepairedCalls
+from .repair_files import repair_files
+
+
+@contextmanager
+def repairing(device: str, ledger: Ledger) -> Iterator[None]:
+    with Patches() as patches:
+        keep_eager(patches)
+        _offer_cuda(patches, ledger)
+        answer_habits(patches, device, ledger.add_repair)
+        repair_files(patches, device, ledger)
+        _redirect_generators(patches, device, ledger)
+        _note_fallbacks(patches, ledger)
+        if device == "cpu":
+            patches.set(torch.backends.mps, "is_available", answer(False))
+            patches.set(torch.mps, "is_available", answer(False))
+        patches.in_every_thread(lambda: RepairedCalls(device, ledger))
+        yield
+
+
+def _offer_cuda(patches: Patches, ledger: Ledger) -> None:
+    """torch and installed libraries would go on to call CUDA itself, so they are told the truth."""
+
+    def is_available() -> bool:
+        if direct_caller() is not Owner.PROGRAM:
+            return False
+        ledger.add_repair(faults.CUDA_ASKED)
+        return True
+
+    def device_count() -> int:
+        return int(direct_caller() is Owner.PROGRAM)
+
+    patches.set_all(torch.cuda, {"is_available": is_available, "device_count": device_count})
+
+
+def _redirect_generators(patches: Patches, device: str, ledger: Ledger) -> None:
+    beneath = torch.Generator
+
+    def make(wanted: Any) -> torch.Generator:
+        if calls.device_type(wanted) != "cuda":
+            return beneath(wanted)
+        ledger.add_repair(faults.CUDA)
+        return beneath(device)
+
+    patches.set(torch, "Generator", generator_class(make))
+
+
+def _note_fallbacks(patches: Patches, ledger: Ledger) -> None:
+    """torch does the falling back, and warns once for each operator."""
+
+    def show(original: Callable[..., None], message: Any, *args: Any, **kwargs: Any) -> None:
+        if faults.FALLBACK_WARNING in str(message):
+            ledger.add_repair(faults.NO_KERNEL)
+        else:
+            original(message, *args, **kwargs)
+
+    patches.wrap(warnings, "showwarning", show)
+    patches.enter_context(warnings.catch_warnings())
+    warnings.filterwarnings("always", f".*{faults.FALLBACK_WARNING}")

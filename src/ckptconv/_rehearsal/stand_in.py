@@ -1,0 +1,72 @@
+"""Puts the stand-in for a Mac in place, and takes it away again."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from . import internals, kernels, mac
+from .files import rehearse_files
+from .functions import Functions
+from .ledger import Ledger
+from .operators import Operators
+from .patches import Patches
+from .stage import Stage, ThreadState
+
+_stages: list[Stage] = []  # the one that is in place, if any
+
+
+@contextmanager
+def stand_in(ledger: Ledger) -> Iterator[Stage]:
+    with Patches() as patches:
+        if not _stages:
+            _install(patches)
+        stage = _stages[0]
+        stage.ledgers.append(ledger)
+        patches.callback(stage.ledgers.remove, ledger)
+        yield stage
+
+
+def _install(patches: Patches) -> None:
+    stage, local = Stage(), threading.local()
+    kernels.table()
+    internals.import_compiler()
+    _stages.append(stage)
+    patches.callback(_stages.clear)
+
+    def state() -> ThreadState:
+        found: ThreadState = local.__dict__.setdefault("state", ThreadState())
+        return found
+
+    @contextmanager
+    def modes() -> Iterator[None]:
+        with Functions(stage, state()), Operators(stage, state()):
+            yield
+
+    def run_script(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Its code asks C++ for devices, which cannot be pretended."""
+        own = state()
+        outer, own.is_scripted = own.is_scripted, True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            own.is_scripted = outer
+
+    mac.pretend(patches, stage)
+    rehearse_files(patches, stage, state)
+    for owner, name in internals.SCRIPT_CALLS:
+        patches.wrap(owner, name, run_script)
+    patches.in_every_thread(modes)
+
+
+def try_out() -> bool:
+    """Whether the stand-in works on this torch."""
+    ledger = Ledger()
+    with stand_in(ledger), torch.enable_grad():
+        moved = torch.nn.functional.relu(torch.ones(2, device="cpu").to("mps"))
+        (moved + torch.ones(2, device="cpu")).numpy()
+    return [entry.code for entry in ledger.entries] == ["mixed-devices", "numpy"]
