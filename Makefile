@@ -24,7 +24,7 @@ define install
 	touch $@
 endef
 
-.PHONY: help demo test test-newest test-interop lint bench fuzz samples pins clean
+.PHONY: help demo test test-newest test-interop lint bench bench-programs kernels fuzz samples pins clean
 
 help:
 	@echo 'make demo           convert the sample checkpoints'
@@ -33,6 +33,8 @@ help:
 	@echo 'make test-interop   test with Ultralytics, Lightning, Transformers, LibTorch and Dask'
 	@echo 'make lint           run ruff, mypy and import-linter'
 	@echo 'make bench          measure speed and memory'
+	@echo 'make bench-programs measure what rehearse and run cost'
+	@echo 'make kernels        compare rehearse with the MPS failures that torch expects'
 	@echo 'make fuzz           fuzz the parsers'
 	@echo 'make -j convert SRC=folder OUT=folder [FORMAT=safetensors]'
 	@echo 'make -j models SRC=folder OUT=folder'
@@ -69,6 +71,13 @@ lint: $(DEV)/$(STAMP)
 
 bench: $(DEV)/$(STAMP)
 	$(DEV)/bin/python benchmarks/run.py $(BENCH_FLAGS)
+
+bench-programs: $(INTEROP)/$(STAMP)
+	$(INTEROP)/bin/python benchmarks/programs.py $(BENCH_FLAGS)
+
+kernels: $(DEV)/$(STAMP) $(NEWEST)/$(STAMP)
+	$(DEV)/bin/python benchmarks/kernels.py
+	$(NEWEST)/bin/python benchmarks/kernels.py
 
 fuzz: $(DEV)/$(STAMP)
 	$(DEV)/bin/python -m pip install --quiet atheris

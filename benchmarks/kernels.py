@@ -35,7 +35,8 @@ def lists_of_failures() -> Iterator[tuple[str, set[str]]]:
 
 def has_own_exception(op: Any) -> bool:
     return any(
-        getattr(each, "device_type", None) == "mps" and torch.float32 in (each.dtypes or [torch.float32])
+        getattr(each, "device_type", None) == "mps"
+        and torch.float32 in (each.dtypes or [torch.float32])
         for each in op.decorators
     )
 
@@ -60,6 +61,8 @@ def main() -> int:
     flagged, silent = {}, {}
     for op in (op for op in op_db if op.supports_dtype(torch.float32, "cpu")):
         key = op.name + op.variant_test_name
+        if key.startswith("jiterator"):  # these compile CUDA code
+            continue
         if key in missing:
             flagged[key] = bool(codes_for(op))
         elif key not in unsure and not has_own_exception(op):
@@ -67,7 +70,9 @@ def main() -> int:
     print(f"torch {torch.__version__}")
     for title, results in {"Missing kernels flagged": flagged, "Others silent": silent}.items():
         wrong = [key for key, is_right in results.items() if not is_right]
-        print(f"{title}: {len(results) - len(wrong)} of {len(results)}. Not: {', '.join(wrong) or 'none'}")
+        print(
+            f"{title}: {len(results) - len(wrong)} of {len(results)}. Not: {', '.join(wrong) or 'none'}"
+        )
     return sum(flagged.values()) < 0.8 * len(flagged) or sum(silent.values()) < 0.995 * len(silent)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _device, _python_dispatch
+from torch.utils import _device, _python_dispatch, checkpoint
 
 _C: Any = torch._C
 without_functions = _C.DisableTorchFunction
@@ -28,6 +28,7 @@ KERNEL_TABLE = files("torchgen").joinpath("packaged/ATen/native/native_functions
 CUDA_START = torch.cuda, "_lazy_init"
 ACCELERATOR = _C, "_get_accelerator"
 STORAGE_TAGS = torch.serialization, "_package_registry"
+CHECKPOINT_CHECKS = checkpoint, "_allowed_determinism_checks_to_fns"
 SCRIPT_CALLS = (_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")
 # These take tensors on two devices, besides the public ones in calls.py.
 MIXING = torch._has_compatible_shallow_copy_type, torch._foreach_copy_

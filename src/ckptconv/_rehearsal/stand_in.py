@@ -60,6 +60,9 @@ def _install(patches: Patches) -> None:
     rehearse_files(patches, stage, state)
     for owner, name in internals.SCRIPT_CALLS:
         patches.wrap(owner, name, run_script)
+    # Checkpointing notes a device where the pretence is off, and compares it where it is on.
+    checks = getattr(*internals.CHECKPOINT_CHECKS) | {"default": lambda t: (t.shape, t.dtype)}
+    patches.set(*internals.CHECKPOINT_CHECKS, checks)
     patches.in_every_thread(modes)
 
 

@@ -1,0 +1,248 @@
+"""Small programs, each with one kind of mistake, and a way to run them in this process.
+
+A line that ends in `# CODE: TEXT` is a fault with that code, and TEXT is the line corrected.
+`# fix: TEXT` is an edit that some other line's fault calls for.
+"""
+# ruff: noqa: E501
+
+import contextlib
+import io
+import re
+import sys
+import textwrap
+from pathlib import Path
+from unittest import mock
+
+from ckptconv._rehearsal.program import Program
+from ckptconv._rehearsal.session import Session
+
+PREAMBLE = """
+import copy, threading
+import numpy as np, torch
+from torch import nn
+torch.manual_seed(0)
+def show(*values):
+    print([value.tolist() if hasattr(value, "tolist") else value for value in values])
+def train(model, x, steps=3, kind=torch.optim.Adam):
+    optimizer = kind(model.parameters(), lr=0.1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    show(*model.state_dict().values())
+"""
+
+REPAIRABLE = {
+    "numpy inputs": """
+        data = torch.from_numpy(np.linspace(0, 1, 12).reshape(4, 3))
+        x = data.to("mps")  # float64: x = data.float().to("mps")
+        train(nn.Linear(3, 2).to("mps"), x)
+    """,
+    "double on the device": """
+        x = torch.rand(3).to("mps")
+        y = x.double()  # float64: y = x
+        z = x.sum(dtype=torch.float64)  # float64: z = x.sum()
+        w = torch.tensor(np.ones(3), device="mps")  # float64: w = torch.ones(3, device="mps")
+        v = torch.zeros_like(x, dtype=torch.float64)  # float64: v = torch.zeros_like(x)
+        show(y * z + w + v)
+    """,
+    "a double model": """
+        model = nn.Linear(3, 2).double()
+        model.to("mps")  # float64: model.float().to("mps")
+        train(model, torch.rand(4, 3).to("mps"))
+    """,
+    "a hidden state": """
+        lstm, x = nn.LSTM(3, 4).to("mps"), torch.rand(5, 2, 3).to("mps")
+        h0 = torch.zeros(1, 2, 4)  # fix: h0 = torch.zeros(1, 2, 4, device="mps")
+        out, _ = lstm(x, (h0, h0))  # mixed-devices: out, _ = lstm(x, (h0, h0))
+        out.sum().backward()
+        show(out, lstm.weight_hh_l0.grad)
+    """,
+    "a parameter left behind": """
+        class Scaled(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.linear = nn.Linear(3, 2).to("mps")
+                self.scale = nn.Parameter(torch.ones(2))
+            def forward(self, x):
+                return self.linear(x) * self.scale  # mixed-devices: return self.linear(x) * self.scale.to("mps")
+        train(Scaled(), torch.rand(4, 3).to("mps"))
+    """,
+    "statistics left behind": """
+        norm, x = nn.BatchNorm1d(3), torch.rand(4, 3).to("mps")
+        y = norm(x)  # mixed-devices: y = norm.to("mps")(x)
+        show(y + x, norm.running_mean, norm.running_var)
+    """,
+    "a total on the CPU": """
+        total, alias = torch.zeros(3), []
+        alias.append(total)
+        for _ in range(3):
+            total += torch.rand(3).to("mps")  # mixed-devices: total += torch.rand(3).to("mps").cpu()
+        show(alias[0])
+    """,
+    "indices on the device": """
+        table, at = torch.rand(5), torch.tensor([0, 3]).to("mps")
+        picked = table[at]  # mixed-devices: picked = table[at.cpu()]
+        table[at] = 7  # mixed-devices: table[at.cpu()] = 7
+        show(picked, table)
+    """,
+    "lengths on the device": """
+        from torch.nn.utils.rnn import pack_padded_sequence as pack
+        x, sizes = torch.rand(3, 2, 1).to("mps"), torch.tensor([3, 2]).to("mps")
+        packed = pack(x, sizes)  # mixed-devices: packed = pack(x, sizes.cpu())
+        show(packed.data)
+    """,
+    "numpy": """
+        x = torch.rand(3).to("mps")
+        show(x.numpy())  # numpy: show(x.cpu().numpy())
+        show(np.asarray(x))  # numpy: show(np.asarray(x.cpu()))
+    """,
+    "a hook": """
+        weight, mask = torch.ones(2).to("mps").requires_grad_(), torch.tensor([1.0, 0.0])
+        weight.register_hook(lambda g: g * mask)  # mixed-devices: weight.register_hook(lambda g: g * mask.to("mps"))
+        weight.square().sum().backward()
+        show(weight.grad)
+    """,
+    "a thread": """
+        def work():
+            show(torch.ones(2).to("mps").numpy())  # numpy: show(torch.ones(2).to("mps").cpu().numpy())
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+    """,
+    "CUDA throughout": """
+        model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+        model.cuda()  # cuda: model.to("mps")
+        x = torch.rand(4, 3).to("cuda:0", non_blocking=True)  # cuda: x = torch.rand(4, 3).to("mps")
+        x = x + torch.ones(3, device="cuda")  # cuda: x = x + torch.ones(3, device="mps")
+        x = x * torch.cuda.FloatTensor([1, 2, 3])  # cuda: x = x * torch.tensor([1, 2, 3]).to("mps")
+        train(model, x)
+        torch.cuda.synchronize()  # cuda: pass
+    """,
+    "a move is a copy": """
+        x = torch.zeros(2)
+        y = x.cuda()  # cuda: y = x.to("mps", copy=True)
+        y += 1
+        show(x, y)
+    """,
+    "a float64 file": """
+        w = torch.rand(2, dtype=torch.float64)
+        torch.save({"a": w, "b": w}, "w.pt")  # fix: torch.save(dict.fromkeys("ab", w.float()), "w.pt")
+        got = torch.load("w.pt", map_location="mps")  # float64: got = torch.load("w.pt", map_location="mps")
+        got["a"] += 1
+        show(got["b"])
+    """,
+}
+
+CORRECT = {
+    "training": """
+        layers = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(8, 2)
+        model = nn.Sequential(*layers).to("mps")
+        train(model, torch.rand(2, 1, 4, 4).to("mps"))
+        train(copy.deepcopy(model), torch.rand(2, 1, 4, 4).to("mps"), kind=torch.optim.SGD)
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+    """,
+    "attention": """
+        layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True).to("mps")
+        x = torch.rand(2, 3, 4).to("mps")
+        train(layer, x, kind=torch.optim.SGD)
+        with torch.inference_mode():
+            show(layer.eval()(x).unflatten(2, (2, 2)))
+    """,
+    "what may mix": """
+        x = torch.rand(4).to("mps")
+        x = x * torch.tensor(2.0, dtype=torch.float64)
+        x[torch.tensor([0])] = 0
+        x[1:3] = torch.ones(2)
+        home = torch.zeros(4).copy_(x)
+        show(x[torch.tensor([True, False, True, False])], home, x.numpy(force=True))
+        show(torch.ones(2, dtype=torch.float64).to("mps", torch.float32))
+    """,
+    "a detour through the CPU": """
+        w = torch.rand(3).to("mps").requires_grad_()
+        w.cpu().double().cumsum(0).float().to("mps").sum().backward()
+        show(w.grad + w)
+    """,
+    "packed sequences": """
+        from torch.nn.utils import rnn
+        packed = rnn.pack_padded_sequence(torch.rand(3, 2, 1).to("mps"), torch.tensor([3, 2]))
+        out, sizes = rnn.pad_packed_sequence(nn.GRU(1, 2).to("mps")(packed)[0])
+        show(out, sizes.numpy())
+    """,
+    "saving and loading": """
+        x = torch.rand(2).to("mps")
+        torch.save(x, "x.pt")
+        show(torch.load("x.pt") + x, torch.load("x.pt", map_location="cpu").numpy())
+    """,
+    "a default device": """
+        with torch.device("mps"):
+            x = torch.ones(2) + torch.arange(2)
+        show(x + torch.ones(2).to("mps"))
+    """,
+    "checkpointing": """
+        from torch.utils.checkpoint import checkpoint
+        model, x = nn.Linear(3, 3).to("mps"), torch.rand(2, 3).to("mps")
+        checkpoint(model, x, use_reentrant=False).sum().backward()
+        checkpoint(model, x.requires_grad_(), use_reentrant=True).sum().backward()
+        show(model.weight.grad)
+    """,
+}
+
+UNREPAIRABLE = {
+    "generators": """
+        torch.rand(2, device="mps", generator=torch.Generator())  # generator-device: pass
+        torch.rand(2, generator=torch.Generator("mps"))  # generator-device: pass
+        torch.rand(2, device="mps", generator=torch.Generator("mps"))
+    """,
+    "a kernel's limit": """
+        lstm = nn.LSTM(2, 4, proj_size=2).to("mps")
+        lstm(torch.ones(1, 1, 2).to("mps"))  # kernel-limit: pass
+    """,
+}
+MISSING_KERNEL = """
+    x = torch.rand(1, 1, 6, 6).to("mps")
+    nn.FractionalMaxPool2d(2, output_size=3)(x)  # no-kernel: pass
+"""
+MARK = re.compile(r"^( *).+?  # ([\w-]+): (.+)$", re.MULTILINE)
+
+
+def write(text, name="main.py"):
+    Path(name).write_text(PREAMBLE + textwrap.dedent(text))
+    return name
+
+
+def corrected(text, device="mps"):
+    return MARK.sub(r"\1\3", text).replace('"mps"', f'"{device}"')
+
+
+def marks(text):
+    lines = enumerate((PREAMBLE + textwrap.dedent(text)).splitlines(), 1)
+    found = ((MARK.match(line), number) for number, line in lines)
+    return sorted((mark[2], number) for mark, number in found if mark and mark[2] != "fix")
+
+
+def places(entries):
+    return sorted((entry.code, entry.line) for entry in entries)
+
+
+def play(text, rehearses=True, repair_for=None):
+    """The result, what the program printed, and how it ended."""
+    program, printed = Program(write(text), [], is_module=False), io.StringIO()
+    session = Session(program.start)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(sys, path=["", *sys.path], argv=[]))
+        stack.enter_context(contextlib.redirect_stdout(printed))
+        session.enter(stack, rehearses, repair_for)
+        ending = program.run()
+    return session.finish(ending.code == 0), printed.getvalue(), ending
+
+
+def numbers(printed):
+    return [float(number) for number in re.findall(r"-?\d[\d.e-]*", printed)]
+
+
+def plain_numbers(text):
+    """Those of the corrected program, with nothing of ours in place."""
+    _, printed, ending = play(corrected(text, "cpu"), rehearses=False)
+    assert ending.code == 0 and printed
+    return numbers(printed)

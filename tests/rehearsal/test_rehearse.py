@@ -1,0 +1,129 @@
+"""A rehearsal names exactly the lines that would fail, and nothing else."""
+
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from small_programs import (
+    CORRECT,
+    MISSING_KERNEL,
+    REPAIRABLE,
+    UNREPAIRABLE,
+    corrected,
+    marks,
+    numbers,
+    places,
+    plain_numbers,
+    play,
+)
+from support import save
+
+import ckptconv
+from ckptconv._rehearsal import session, stand_in
+
+FAULTY = REPAIRABLE | UNREPAIRABLE | {"a missing kernel": MISSING_KERNEL}
+SOUND = CORRECT | {name: corrected(text) for name, text in REPAIRABLE.items()}
+
+
+@pytest.fixture(autouse=True)
+def _no_fallback(monkeypatch):
+    monkeypatch.delenv("PYTORCH_ENABLE_MPS_FALLBACK", raising=False)
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_one_mistake_gives_one_finding_and_the_program_goes_on(name):
+    result, _, ending = play(FAULTY[name])
+    assert ending.code == 0 and not result.ready
+    assert places(result.findings) == marks(FAULTY[name])
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_correct_program_is_silent_and_gives_its_usual_numbers(name):
+    result, printed, _ = play(SOUND[name])
+    assert (result.findings, result.ready, result.used_mps) == ([], True, True)
+    assert numbers(printed) == pytest.approx(plain_numbers(SOUND[name]), abs=1e-5)
+
+
+def test_it_looks_like_a_mac():
+    with ckptconv.rehearse():
+        assert torch.backends.mps.is_available() and not torch.cuda.is_available()
+        x = torch.ones(2).to("mps")
+        assert (str(x.device), x.is_mps, x.is_cpu, x[0].is_mps) == ("mps:0", True, False, True)
+        assert x.cpu().is_cpu and x.is_mps
+
+
+def test_a_stray_tensor_is_traced_to_the_line_that_made_it():
+    (finding,) = play(REPAIRABLE["a hidden state"])[0].findings
+    assert f"made at main.py:{finding.line - 1}: h0 = torch.zeros" in finding.message
+
+
+def test_a_fault_in_a_library_names_the_caller_too(monkeypatch):
+    Path("site-packages").mkdir()
+    Path("site-packages/plotter.py").write_text("def plot(x):\n    return x.numpy()\n")
+    monkeypatch.syspath_prepend("site-packages")
+    text = "import plotter\nfor _ in range(3):\n    plotter.plot(torch.ones(2).to('mps'))"
+    (finding,) = play(text)[0].findings
+    assert (Path(finding.file).name, finding.line, finding.count) == ("plotter.py", 2, 3)
+    assert "main.py" in finding.message and "plotter.plot(" in finding.message
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_file_that_would_not_load_gives_the_command_that_fixes_it(legacy):
+    save({"w": torch.arange(2.0)}, "my model.pt", device="cuda:0", legacy=legacy)
+    result, printed, _ = play("show(torch.load('my model.pt', weights_only=False)['w'])")
+    (finding,) = result.findings
+    assert finding.code == "cuda" and "ckptconv convert 'my model.pt'" in finding.help
+    assert numbers(printed) == [0, 1]
+
+
+def test_a_probe_gets_the_error_that_it_expects():
+    result, printed, _ = play("""
+        x = torch.ones(1).to("mps")
+        try:
+            x = x.double()
+        except TypeError:
+            show(32)
+    """)
+    assert result.ready and numbers(printed) == [32]
+    assert [(f.code, f.severity) for f in result.findings] == [("float64", "warning")]
+
+
+def test_a_program_that_stays_on_the_cpu_is_not_ready():
+    result = play("torch.ones(1).to('cuda' if torch.cuda.is_available() else 'cpu')")[0]
+    (finding,) = result.findings
+    assert (finding.code, result.ready, result.used_mps) == ("never-used-mps", False, False)
+    assert "is_available" in finding.source
+
+
+@pytest.mark.filterwarnings("ignore:The operator")
+def test_the_fallback_setting_excuses_only_a_missing_kernel(monkeypatch):
+    monkeypatch.setenv("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+    assert play(MISSING_KERNEL)[0].ready
+    assert not play(UNREPAIRABLE["a kernel's limit"])[0].ready
+
+
+def test_a_block_leaves_torch_as_it_was_even_after_an_error():
+    owners = (torch, torch.cuda, torch.mps, torch.backends.mps, torch.accelerator, torch.Tensor)
+    owners += (torch.serialization, torch.UntypedStorage, torch._C, threading.Thread)
+    with ckptconv.rehearse():  # the first one imports parts of torch
+        pass
+    before = [dict(vars(owner)) for owner in owners]
+    with pytest.raises(KeyError), ckptconv.rehearse() as rehearsal:
+        x = torch.ones(2).to("mps")
+        x.double()
+        raise KeyError
+    assert [f.code for f in rehearsal.findings] == ["float64"] and not rehearsal.ready
+    for owner, names in zip(owners, before, strict=True):
+        assert vars(owner).keys() == names.keys()
+        assert all(vars(owner)[name] is value for name, value in names.items())
+    assert x.is_cpu and x.double().numpy().tolist() == [1, 1]
+    assert not torch.overrides.has_torch_function([x])
+
+
+def test_a_torch_that_has_changed_too_much_is_named(monkeypatch):
+    monkeypatch.setattr(session, "_tried", [])
+    monkeypatch.setattr(stand_in.internals, "redispatch_function", None)
+    with pytest.raises(ckptconv.CheckpointError, match="too old or too changed") as raised:
+        ckptconv.rehearse().__enter__()
+    assert raised.value.code == "torch-unsupported"

@@ -1,0 +1,94 @@
+"""A repaired program gives the numbers of its corrected form. What is not certain is left."""
+
+import pytest
+import torch
+from small_programs import (
+    CORRECT,
+    REPAIRABLE,
+    UNREPAIRABLE,
+    marks,
+    numbers,
+    places,
+    plain_numbers,
+    play,
+    write,
+)
+from support import Reduces, run, save
+
+from ckptconv._rehearsal.explanations import explain
+
+ALL = REPAIRABLE | CORRECT
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_each_fault_is_repaired_and_nothing_else(name):
+    result, printed, _ = play(ALL[name], repair_for="mps")
+    assert result.findings == [] and result.ready
+    assert places(result.repairs) == marks(ALL[name])
+    assert numbers(printed) == pytest.approx(plain_numbers(ALL[name]), abs=1e-6)
+
+
+@pytest.mark.mps
+@pytest.mark.parametrize("name", ALL)
+def test_on_an_apple_gpu(name):
+    done = run("run", "--device", "mps", write(ALL[name]))
+    assert done.returncode == 0, done.stderr
+    assert numbers(done.stdout) == pytest.approx(plain_numbers(ALL[name]), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["CUDA throughout", "a move is a copy"])
+def test_the_cpu_can_stand_in_for_cuda(name):
+    result, printed, _ = play(ALL[name], rehearses=False, repair_for="cpu")
+    assert places(result.repairs) == marks(ALL[name])
+    assert numbers(printed) == plain_numbers(ALL[name])
+
+
+def test_float64_stays_on_the_cpu():
+    text = "print(torch.ones(1, dtype=torch.float64).cuda().dtype)"
+    assert play(text, rehearses=False, repair_for="cpu")[1] == "torch.float64\n"
+
+
+@pytest.mark.parametrize("name", UNREPAIRABLE)
+def test_what_the_repairs_miss_is_still_a_finding(name):
+    result = play(UNREPAIRABLE[name], repair_for="mps")[0]
+    assert places(result.findings) == marks(UNREPAIRABLE[name]) and not result.ready
+
+
+def test_only_the_program_is_told_that_there_is_cuda(tmp_path, monkeypatch):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/asker.py").write_text(
+        "import torch\nHAS = torch.cuda.is_available()"
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    text = "import asker\nprint(torch.cuda.is_available(), asker.HAS)"
+    assert play(text, repair_for="mps")[1] == "True False\n"
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_cuda_file_loads_with_its_views(legacy):
+    whole = torch.arange(4.0, dtype=torch.float64)
+    save([whole, whole[2:]], "w.pt", device="cuda:0", legacy=legacy)
+    text = """
+        whole, part = torch.load("w.pt", weights_only=False)
+        part += 10
+        print(whole.tolist(), whole.device, whole.dtype)
+        print(torch.load("w.pt", "cpu", weights_only=False)[0].dtype)
+    """
+    result, printed, _ = play(text, repair_for="mps")
+    assert printed == "[0.0, 1.0, 12.0, 13.0] mps:0 torch.float32\ntorch.float64\n"
+    assert result.ready
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("torch.load('code.pt')", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1"),
+        ("torch.ones(2).cuda().numpy()[0] = 5", "it is a copy"),
+        ("torch.cuda.CUDAGraph().capture_begin()", "not emulated"),
+    ],
+)
+def test_what_is_not_repaired_stops_with_an_explanation(line, advice):
+    save(Reduces(print, ("ran",)), "code.pt")
+    _, printed, ending = play(line, repair_for="mps")
+    place, text = explain(ending.error)
+    assert place.source == line and advice in text and not printed
