@@ -70,9 +70,8 @@ def main() -> int:
     print(f"torch {torch.__version__}")
     for title, results in {"Missing kernels flagged": flagged, "Others silent": silent}.items():
         wrong = [key for key, is_right in results.items() if not is_right]
-        print(
-            f"{title}: {len(results) - len(wrong)} of {len(results)}. Not: {', '.join(wrong) or 'none'}"
-        )
+        right = f"{len(results) - len(wrong)} of {len(results)}"
+        print(f"{title}: {right}. Not: {', '.join(wrong) or 'none'}")
     return sum(flagged.values()) < 0.8 * len(flagged) or sum(silent.values()) < 0.995 * len(silent)
 
 

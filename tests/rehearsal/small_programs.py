@@ -179,6 +179,20 @@ CORRECT = {
             x = torch.ones(2) + torch.arange(2)
         show(x + torch.ones(2).to("mps"))
     """,
+    "tracing and scripting": """
+        from torch.jit._script import CompilationUnit
+        from torch.jit._trace import trace
+        class Gridded(nn.Conv2d):
+            def forward(self, x):
+                y = nn.functional.silu(super().forward(x), inplace=True)
+                self.grid = torch.arange(y.shape[-1], device=y.device).float() + 1
+                return y[torch.zeros(1, dtype=torch.long, device=y.device)] * self.grid
+        model, x = Gridded(1, 2, 1).to("mps"), torch.rand(1, 1, 2, 2).to("mps")
+        traced = trace(model, torch.ones(1, 1, 2, 2).to("mps"))
+        show(traced(x) + x * model.grid, trace(lambda t: t.sin().add_(1), x)(x * 2))
+        early = trace(nn.Conv2d(1, 1, 1), torch.ones(1, 1, 2, 2)).to("mps")
+        show(early(x) + CompilationUnit("def f(x):\\n    return x * 2\\n").f(x))
+    """,
     "checkpointing": """
         from torch.utils.checkpoint import checkpoint
         model, x = nn.Linear(3, 3).to("mps"), torch.rand(2, 3).to("mps")

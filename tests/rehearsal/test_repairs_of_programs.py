@@ -43,6 +43,17 @@ def test_the_cpu_can_stand_in_for_cuda(name):
     assert numbers(printed) == plain_numbers(ALL[name])
 
 
+def test_on_the_cpu_a_cuda_device_says_that_it_is_the_cpu():
+    text = """
+        device, x = torch.device("cuda:0"), torch.zeros(1)
+        x.to(device).add_(1)
+        nn.Linear(1, 1).to(device)(torch.ones(1, device=device))
+        print(device.type, x.item())
+    """
+    result, printed, _ = play(text, rehearses=False, repair_for="cpu")
+    assert printed == "cpu 0.0\n" and len(result.repairs) == 2
+
+
 def test_float64_stays_on_the_cpu():
     text = "print(torch.ones(1, dtype=torch.float64).cuda().dtype)"
     assert play(text, rehearses=False, repair_for="cpu")[1] == "torch.float64\n"

@@ -66,6 +66,8 @@ class Functions(TorchFunctionMode):
             result = call.func(*calls.replaced(call.args, _narrowed), **call.kwargs)  # as if moved
         finally:
             state.call = outer
+        if state.is_tracing:
+            _pass_marks_on(call, result)
         if call.needs_a_look:
             result = self._settled(call, result)
         if call.kwargs.get("generator") is not None:
@@ -173,6 +175,8 @@ class Functions(TorchFunctionMode):
         crosses = (target is MPS) != (source is MPS)
         options |= {"copy": True} if crosses and not may_mark else {}
         result: Tensor = self._run_unchecked(Call(tensor.to, (dtype,), options))
+        if self._state.is_tracing:
+            mark(result, target)
         if crosses:
             mark(result, target)
             if result.grad_fn is not None:
@@ -244,6 +248,15 @@ class Functions(TorchFunctionMode):
         if on_mps(args[0]) and limit.applies(args):
             self._stage.fault(faults.saying(faults.KERNEL_LIMIT, limit.message))
         return self.run(Call(func, args, kwargs))
+
+
+def _pass_marks_on(call: Call, result: Any) -> None:
+    """In place of the lower half. A result that is a view has its mark already."""
+    given = tensors_in((*call.args, *call.kwargs.values()))
+    for tensor in tensors_in([result]):
+        if all(internals.storage_of(tensor) is not internals.storage_of(t) for t in given):
+            mark(tensor, UNSETTLED)
+    call.needs_a_look = True
 
 
 def _narrowed(tensor: Tensor) -> Tensor:

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.jit import _trace
 from torch.utils import _device, _python_dispatch, checkpoint
 
 _C: Any = torch._C
 without_functions = _C.DisableTorchFunction
+without_operators = _python_dispatch._disable_current_modes
 redispatch_function: Callable[..., Any] = torch.overrides.redispatch_function
 parse_to = _C._nn._parse_to
 FACTORIES = frozenset(_device._device_constructors())
@@ -30,6 +32,12 @@ ACCELERATOR = _C, "_get_accelerator"
 STORAGE_TAGS = torch.serialization, "_package_registry"
 CHECKPOINT_CHECKS = checkpoint, "_allowed_determinism_checks_to_fns"
 SCRIPT_CALLS = (_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")
+TRACERS = (
+    (_trace, "_check_trace"),
+    (_C, "_create_graph_by_tracing"),
+    *((_C, f"_create_function_from_trace{how}") for how in ("", "_with_dict")),
+    *((_C.ScriptModule, f"_create_method_from_trace{how}") for how in ("", "_with_dict")),
+)
 # These take tensors on two devices, besides the public ones in calls.py.
 MIXING = torch._has_compatible_shallow_copy_type, torch._foreach_copy_
 PACK, UNPACK = torch._pack_padded_sequence, torch._pad_packed_sequence
@@ -81,6 +89,17 @@ def describe(op: Any) -> Operator:
     )
 
 
+def with_constants(op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A trace holds numbers as tensors. They reach a mode as numbers, which few operators take."""
+    kinds = (str(argument.type) for argument in op._schema.arguments)
+    return tuple(
+        torch.tensor(arg, dtype=type(arg), device="cpu")  # type: ignore[arg-type]
+        if kind == "Tensor" and isinstance(arg, int | float | complex)
+        else arg
+        for arg, kind in zip(args, kinds, strict=False)
+    )
+
+
 def _has_kernel(op: Any, key: str) -> bool:
     return bool(_C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key))
 
@@ -108,7 +127,7 @@ def _own_storage(tensor: Tensor) -> Any:
         return storage_of(_unwrap(tensor))
     if _has_storage(tensor):
         return tensor.untyped_storage()
-    with _python_dispatch._disable_current_modes(), without_functions(), torch.no_grad():
+    with without_operators(), without_functions(), torch.no_grad():
         if tensor.is_sparse:
             return tensor._values().untyped_storage()
         return None if tensor.is_mkldnn else tensor.values().untyped_storage()

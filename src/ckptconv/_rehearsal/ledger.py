@@ -33,11 +33,11 @@ class Ledger:
                 entry.count += 1
                 return
             message = fault.repair if severity == NOTE else fault.message
-            if severity == WARNING:
-                message += " The code here catches that error."
+            more = " The code here catches that error." if severity == WARNING else ""
             if made is not None and made.file:
-                message += f" The CPU tensor was made at {self.shown(made)}: {made.source}"
-            message += self._caller(place)
+                more += f" The CPU tensor was made at {self.shown(made)}: {made.source}"
+            if more := more + self._caller(place):
+                message = message.rstrip(".!") + "." + more
             advice = fault.help + _conversion(fault)
             entry = ProgramFinding(
                 fault.code, severity, place.file, place.line, message, advice, 1, place.source

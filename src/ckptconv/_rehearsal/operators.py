@@ -29,7 +29,12 @@ class Operators(internals.DispatchMode):
         if self._state.call is not None:
             return self._run(func, args, kwargs or {}, self._state.call)
         with internals.without_functions():  # outside a call, the upper half would see ours
-            return self._run(func, args, kwargs or {}, None)
+            try:
+                return self._run(func, args, kwargs or {}, None)
+            except RuntimeError as error:
+                if "Expected a value of type 'Tensor'" not in str(error):
+                    raise
+            return self._run(func, internals.with_constants(func, args), kwargs or {}, None)
 
     def _run(self, func: Any, args: Args, kwargs: Keywords, call: Call | None) -> Any:
         op = _described.get(func) or _described.setdefault(func, internals.describe(func))

@@ -25,6 +25,7 @@ _OPERATORS |= {"floordiv": "floor_divide", "mod": "remainder", "contains": "eq"}
 # These write to their statistics, and neither their names nor their schemas say so.
 _WITH_STATISTICS = {"batch_norm": (3, 4), "instance_norm": (3, 4), "native_batch_norm": (3, 4)}
 _AS_IF_ON_A_GPU = "ckptconv_moved"
+_CUDA_ON_THE_CPU = torch.device("cpu")  # told from other such devices by its identity
 
 
 class RepairedCalls(TorchFunctionMode):
@@ -62,9 +63,8 @@ class RepairedCalls(TorchFunctionMode):
         return NARROWER.get(dtype, dtype)
 
     def _redirected(self, device: Any) -> Any:
-        if calls.device_type(device) == "cuda" or (
-            isinstance(device, int) and self._device == "cpu"
-        ):
+        is_a_gpu = device is _CUDA_ON_THE_CPU or (isinstance(device, int) and self._device == "cpu")
+        if is_a_gpu or calls.device_type(device) == "cuda":
             self._note(faults.CUDA)
             return self._device
         return device
@@ -144,6 +144,19 @@ class RepairedCalls(TorchFunctionMode):
         return self._run_with(
             func, args, kwargs, [args[1]] if args[1].is_mps else [], faults.LENGTHS
         )
+
+    def _parse(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        """On the CPU the device says so, or the program would pick a GPU's settings for it."""
+        if len(args) == 1 and type(args[0]) is int and not kwargs:
+            args = (f"cuda:{args[0]}",)  # `model.to(0)` and `torch.device(0)` mean the first GPU
+        result = func(*args, **kwargs)
+        device, *rest = (result,) if func is torch.device else result
+        is_for_cuda = getattr(device, "type", "") == "cuda" or any(
+            given is _CUDA_ON_THE_CPU for given in (*args, *kwargs.values())
+        )
+        if self._device != "cpu" or not is_for_cuda:
+            return result
+        return _CUDA_ON_THE_CPU if func is torch.device else (_CUDA_ON_THE_CPU, *rest)
 
     def _numpy(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         if not args[0].is_mps or kwargs.get("force"):
@@ -229,19 +242,12 @@ def _set_apart(tensor: Any, may_be_shared: bool) -> Any:
     return tensor
 
 
-def _parse(_: RepairedCalls, func: Function, args: Args, kwargs: Keywords) -> Any:
-    """`model.to(0)` and `torch.device(0)` mean the first GPU."""
-    if len(args) == 1 and type(args[0]) is int and not kwargs:
-        return func(f"cuda:{args[0]}")
-    return func(*args, **kwargs)
-
-
 _HANDLERS: dict[Any, Callable[[RepairedCalls, Function, Args, Keywords], Any]] = {
     **dict.fromkeys(calls.MOVES, RepairedCalls._move),
     **dict.fromkeys(_RUN_THE_PROGRAM, RepairedCalls._inside),
     **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), RepairedCalls._index),
     **dict.fromkeys((Tensor.numpy, Tensor.__array__), RepairedCalls._numpy),
-    **dict.fromkeys((torch.device, internals.parse_to), _parse),
+    **dict.fromkeys((torch.device, internals.parse_to), RepairedCalls._parse),
     internals.PACK: RepairedCalls._pack,
     Tensor.pin_memory: lambda _, __, args, ___: args[0],
 }

@@ -60,9 +60,10 @@ class Call:
 
 
 class ThreadState:
-    __slots__ = ("call", "is_loading", "is_scripted")
+    __slots__ = ("call", "is_loading", "is_scripted", "is_tracing")
 
     def __init__(self) -> None:
         self.call: Call | None = None
         self.is_loading = False
         self.is_scripted = False
+        self.is_tracing = False

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from . import internals, kernels, mac
+from .calls import tensors_in
 from .files import rehearse_files
 from .functions import Functions
 from .ledger import Ledger
+from .marks import MPS, mark, on_mps
 from .operators import Operators
 from .patches import Patches
 from .stage import Stage, ThreadState
@@ -52,14 +54,30 @@ def _install(patches: Patches) -> None:
         own = state()
         outer, own.is_scripted = own.is_scripted, True
         try:
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
         finally:
             own.is_scripted = outer
+        if own.is_tracing and any(map(on_mps, tensors_in(args))):
+            for tensor in tensors_in([result]):
+                mark(tensor, MPS)
+        return result
+
+    def trace(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Under any dispatch mode, torch's tracer takes results for constants."""
+        own = state()
+        outer, own.is_tracing = own.is_tracing, True
+        try:
+            with internals.without_operators():
+                return original(*args, **kwargs)
+        finally:
+            own.is_tracing = outer
 
     mac.pretend(patches, stage)
     rehearse_files(patches, stage, state)
     for owner, name in internals.SCRIPT_CALLS:
         patches.wrap(owner, name, run_script)
+    for owner, name in internals.TRACERS:
+        patches.wrap(owner, name, trace)
     # Checkpointing notes a device where the pretence is off, and compares it where it is on.
     checks = getattr(*internals.CHECKPOINT_CHECKS) | {"default": lambda t: (t.shape, t.dtype)}
     patches.set(*internals.CHECKPOINT_CHECKS, checks)
