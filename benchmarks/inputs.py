@@ -65,6 +65,21 @@ def save_rank(rank: int, folder: Path) -> None:
     distributed.destroy_process_group()
 
 
+def save_shards(folder: Path, shards: int) -> None:
+    """Named as a mixture of experts is, with 2,500 small float32 tensors in each shard."""
+    folder.mkdir()
+    weight_map = {}
+    for layer in range(shards):
+        file = f"model-{layer + 1:05}-of-{shards:05}.safetensors"
+        experts = (f"model.layers.{layer}.mlp.experts.{n}" for n in range(1250))
+        names = [f"{expert}.{way}_proj.weight" for expert in experts for way in ("up", "down")]
+        save_file({name: torch.randn(8, 8) * 0.02 for name in names}, folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    index = {"metadata": {"total_size": 256 * len(weight_map)}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    (folder / "config.json").write_text(json.dumps({"dtype": "float32"}))
+
+
 BUILDERS = {
     "small": lambda: layers(16, 7_800, torch.float64),
     "yolo": yolo,
@@ -88,6 +103,8 @@ if __name__ == "__main__":
             shutil.copy(path / "0.pt", path / f"{number}.pt")
     elif name in ("float8", "nf4"):
         save_file({"float8": float8, "nf4": nf4}[name](), path)
+    elif name.startswith("shards-"):
+        save_shards(path, int(name.removeprefix("shards-")))
     elif name == "distributed":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         torch.multiprocessing.spawn(save_rank, (path,), nprocs=2)

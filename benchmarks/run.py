@@ -1,22 +1,17 @@
-"""Times ckptconv, the rival script and cp side by side, as whole processes. Prints Markdown.
-
-This process stays small and never imports torch, because a child's peak memory starts from its
-parent's.
-"""
+"""Times ckptconv, the rival scripts and cp side by side, as whole processes. Prints Markdown."""
 
 import argparse
 import compileall
 import os
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+
+from timing import ratio, side_by_side
 
 HERE = Path(__file__).parent
 CKPTCONV = Path(sys.executable).with_name("ckptconv")
@@ -31,6 +26,11 @@ SPEED = {  # by input, each row's title and --dtype
     "folder": [("100 files of 1 MB", None)],
 }
 RIVALS = {  # by input, the row's title, our flags, and the other program
+    "shards-40": (
+        "100,000 tensors in 40 safetensors shards, to bfloat16",
+        ["--dtype", "bfloat16"],
+        [HERE / "shards.py"],
+    ),
     "distributed": (
         "2 GB distributed checkpoint, against `dcp_to_torch`",
         ["--format", "pt"],
@@ -39,58 +39,14 @@ RIVALS = {  # by input, the row's title, our flags, and the other program
     "float8": ("512 MiB of block-wise float8", ["--dequantize"], [HERE / "dequantize.py"]),
     "nf4": ("256 MiB of NF4", ["--dequantize"], [HERE / "dequantize.py"]),
 }
-FOLDERS = ("folder", "distributed")
+SHARDS = (40, 100, 400)
+FOLDERS = ("folder", "distributed", *(f"shards-{count}" for count in SHARDS))
 SCALE = {
     "huge": "20 GB, all float64",
     "one-tensor": "One 5 GB tensor",
     "transposed": "One transposed 2 GB tensor",
     "tensors-200k": "200,000 tensors",
 }
-
-
-class Cost(NamedTuple):
-    seconds: float
-    mebibytes: float
-    fastest: float
-
-
-def measure(command: list[object], out: Path) -> Cost:
-    out.mkdir()
-    start = time.perf_counter()
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - start
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode or not any(out.iterdir()):
-        sys.exit(f"failed: {process.args}")
-    shutil.rmtree(out)
-    return Cost(
-        seconds, usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10), seconds
-    )
-
-
-def side_by_side(
-    commands: dict[str, list[object]], out: Path, runs: int, warm_bytes: int = 0
-) -> dict[str, Cost]:
-    """The median time and the highest peak, with the commands taking turns.
-
-    `warm_bytes` of memory are used and freed before each. A virtual machine gives idle memory back
-    to its host, and whichever command next filled the page cache would pay seconds to get it again.
-    """
-
-    def timed(command: list[object]) -> Cost:
-        subprocess.run([sys.executable, "-c", f"b'x' * {warm_bytes}"], check=True)
-        return measure(command, out)
-
-    rounds = [{key: timed(line) for key, line in commands.items()} for _ in range(runs)]
-    return {
-        key: Cost(
-            statistics.median(costs[key].seconds for costs in rounds),
-            max(costs[key].mebibytes for costs in rounds),
-            min(costs[key].seconds for costs in rounds),
-        )
-        for key in commands
-    }
 
 
 @contextmanager
@@ -112,16 +68,7 @@ def row(*cells: str) -> None:
 
 
 def speed(names: list[str], work: Path, runs: int) -> None:
-    row(
-        "Input",
-        "Output",
-        "ckptconv",
-        "Script",
-        "Times faster",
-        "`cp` (fastest)",
-        "Against `cp`",
-        "Memory",
-    )
+    row("Input", "Output", "ckptconv", "Script", "Times faster", "`cp`", "Against `cp`", "Memory")
     row(*["---"] * 8)
     for name in names:
         with built(name, work) as source:
@@ -137,21 +84,9 @@ def speed(names: list[str], work: Path, runs: int) -> None:
                 costs = side_by_side(commands, out, runs, warm_bytes=3 << 30 if large else 0)
                 for kind in FORMATS:
                     # A folder's files are copies of one, so the script is timed on that one.
-                    script_seconds = costs[f"script {kind}"].seconds * len(files)
-                    seconds, copy = costs[kind].seconds, costs["cp"].seconds
-                    against_cp = (
-                        f"{copy:.2f} s ({costs['cp'].fastest:.2f})",
-                        f"{seconds / copy:.2f}",
-                    )
-                    row(
-                        title,
-                        kind,
-                        f"{seconds:.2f} s",
-                        f"{script_seconds:.2f} s",
-                        f"{script_seconds / seconds:.1f}",
-                        *(against_cp if large else ("", "")),
-                        f"{costs[kind].mebibytes:.0f} MiB",
-                    )
+                    we, they = costs[kind], costs[f"script {kind}"].times(len(files))
+                    copy = (costs["cp"].time, ratio(we, costs["cp"], 2)) if large else ("", "")
+                    row(title, kind, we.time, they.time, ratio(they, we), *copy, we.memory)
 
 
 def rivals(names: list[str], work: Path, runs: int) -> None:
@@ -166,12 +101,7 @@ def rivals(names: list[str], work: Path, runs: int) -> None:
                 "theirs": [sys.executable, "-W", "ignore", *rival, source, out / "out"],
             }
             we, they = side_by_side(commands, out, runs, warm_bytes=3 << 30).values()
-            times = (
-                f"{we.seconds:.2f} s",
-                f"{they.seconds:.2f} s",
-                f"{they.seconds / we.seconds:.1f}",
-            )
-            row(title, *times, f"{we.mebibytes:.0f} MiB", f"{they.mebibytes:.0f} MiB")
+            row(title, we.time, they.time, ratio(they, we), we.memory, they.memory)
 
 
 def scale(names: list[str], work: Path) -> None:
@@ -182,8 +112,20 @@ def scale(names: list[str], work: Path) -> None:
             out = source.with_name("out")
             runs = 3 if name.startswith("tensors") else 1
             costs = side_by_side({kind: ours(source, out, kind) for kind in FORMATS}, out, runs)
-            cells = ((f"{c.seconds:.2f} s", f"{c.mebibytes:.0f} MiB") for c in costs.values())
+            cells = ((each.time, each.memory) for each in costs.values())
             row(SCALE[name], *(cell for pair in cells for cell in pair))
+
+
+def shards(counts: list[int], work: Path) -> None:
+    row("Tensors", "Shards", "Time", "For each tensor", "Memory")
+    row(*["---"] * 5)
+    for count in counts:
+        with built(f"shards-{count}", work) as source:
+            out, tensors = source.with_name("out"), count * 2500
+            line = [CKPTCONV, "convert", source, "-o", out / "model", "--dtype", "bfloat16"]
+            (cost,) = side_by_side({"": line}, out, runs=3).values()
+            each = f"{statistics.median(cost.wall) / tensors * 1e6:.0f} \N{MICRO SIGN}s"
+            row(f"{tensors:,}", str(count), cost.time, each, cost.memory)
 
 
 def main() -> None:
@@ -191,6 +133,7 @@ def main() -> None:
     parser.add_argument("--speed", nargs="*", choices=SPEED, default=list(SPEED))
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=list(RIVALS))
     parser.add_argument("--scale", nargs="*", choices=SCALE, default=list(SCALE))
+    parser.add_argument("--shards", nargs="*", type=int, choices=SHARDS, default=SHARDS)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--work", type=Path, default=Path("build/bench"), help="needs 31 GB free")
     arguments = parser.parse_args()
@@ -202,6 +145,9 @@ def main() -> None:
         print()
     if arguments.rivals:
         rivals(arguments.rivals, arguments.work, arguments.runs)
+        print()
+    if arguments.shards:
+        shards(arguments.shards, arguments.work)
         print()
     if arguments.scale:
         scale(arguments.scale, arguments.work)

@@ -26,7 +26,22 @@ import mutate
 
 HERE = Path(__file__).resolve().parent
 WORK = HERE.parent / "build" / "fuzz"
-TARGETS = ("pickle", "container", "script")
+TARGETS = {  # what each one's inputs are made of
+    "pickle": "opcodes",
+    "container": "bytes",
+    "script": "text",
+    "distributed": "opcodes",
+    "quantized": "text",
+    "nested": "bytes",
+    "archive": "bytes",
+}
+SKIPPED = (
+    "__",
+    "_cli",
+    "_runtime",
+    "_rehearsal",
+    "_operations.load",
+)  # the last three import torch
 CPU_SECONDS = 20  # for one input; instrumented code is several times slower
 
 
@@ -57,12 +72,11 @@ def _fuzz(target, seconds, scratch):
         import ckptconv
 
         for module in pkgutil.walk_packages(ckptconv.__path__, "ckptconv."):
-            skipped = ("__", "_cli", "_runtime", "_operations.load")  # the last two import torch
-            if not module.name.removeprefix("ckptconv.").startswith(skipped):
+            if not module.name.removeprefix("ckptconv.").startswith(SKIPPED):
                 import_module(module.name)
     import targets
 
-    corpus = WORK / "corpus" / target
+    corpus, made_of = WORK / "corpus" / target, TARGETS[target]
     seeds = [path.read_bytes()[1:] for path in sorted(corpus.glob("seed-*-0"))]
 
     def mutator(data, max_size, seed):
@@ -72,12 +86,12 @@ def _fuzz(target, seconds, scratch):
             command = chance.randbytes(1)
         if chance.random() < 0.2:
             body = chance.choice(seeds)
-        if target != "container" and chance.random() < 0.75:
+        if made_of != "bytes" and chance.random() < 0.75:
             with contextlib.suppress(ValueError):  # not a well-formed pickle
-                if target == "pickle":
+                if made_of == "opcodes":
                     return (command + mutate.mutate_pickle(body, chance, seeds))[:max_size]
                 return (command + mutate.mutate_text(body, chance))[:max_size]
-        if target == "container" and body and chance.random() < 0.7:  # keep every offset valid
+        if made_of == "bytes" and body and chance.random() < 0.7:  # keep every offset valid
             at = chance.randrange(len(body))
             part = body[at : at + 16]
             part = atheris.Mutate(part, len(part))

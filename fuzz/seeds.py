@@ -15,6 +15,7 @@ import warnings
 import zipfile
 from unittest import mock
 
+import model_seeds
 import numpy as np
 import safetensors.torch
 import torch
@@ -146,6 +147,7 @@ def plain_values():
         {"model": state, "epoch": 3, "optimizer": {"state": {0: [base, 0.5]}}},
         {"model": {"weight": torch.nn.Parameter(base)}, "on": (torch.device("cuda"), base.dtype)},
         [filled(torch.complex128).conj(), filled(torch.float8_e5m2), torch.Size([2]), b"ab", {1}],
+        {f"layer.{n}": (filled() + n).view(2, 3) for n in range(4)} | {"a": base, "b": base[1:]},
     ]
 
 
@@ -210,7 +212,7 @@ def pickles():
         warnings.simplefilter("ignore")
         values = [*plain_values(), *rich_values(), *({"model": v} for v in _rare_values())]
         files = [saved(value, device="cuda:0") for value in values]
-        files += [saved(value, pickle_protocol=5) for value in values[1:7]]
+        files += [saved(value, pickle_protocol=5) for value in values[1:8]]
     found = [members(data) for data in files]
     assert all(name in STORAGES for each in found for name in each if name.startswith("data/"))
     return [each["data.pkl"] for each in found] + [pickle.dumps({"a": [1.5, 2**70, "b"]}, 0)]
@@ -230,8 +232,29 @@ def whole_files():
     return [without_crcs(data) for data in files]
 
 
+def nested():
+    inner = without_crcs(saved(weights()))
+    twice = pickle.dumps({"inner": inner, "dtype": torch.float64}, 3)
+    return [inner, twice, *(containers()[name] for name in ("legacy", "pickle"))]
+
+
+def archives():
+    return [without_crcs(data) for data in model_seeds.archives(containers()["legacy"], tar)]
+
+
+SEEDS = {
+    "pickle": pickles,
+    "container": whole_files,
+    "script": scripts,
+    "distributed": model_seeds.distributed,
+    "quantized": model_seeds.quantized,
+    "nested": nested,
+    "archive": archives,
+}
+
+
 def write_corpus(target, folder):
-    seeds = {"pickle": pickles, "container": whole_files, "script": scripts}[target]()
+    seeds = SEEDS[target]()
     for number, seed in enumerate(seeds):
         for command in range(len(COMMANDS)):
             (folder / f"seed-{number}-{command}").write_bytes(bytes([command]) + seed)

@@ -18,9 +18,9 @@ from support import ROOT, SAMPLES, files_in, run, save
 import ckptconv
 
 
-def on_a_terminal(*arguments, columns=100):
+def on_a_terminal(*arguments, columns=100, program=("-m", "ckptconv")):
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "ckptconv", *arguments]
+    command = [sys.executable, *program, *arguments]
     env = {
         **os.environ,
         "TERM": "xterm",
@@ -54,6 +54,21 @@ def test_colour_and_progress_appear_only_on_a_terminal():
     piped = run("convert", "in.pt")
     assert "\x1b" not in piped.stdout and piped.stderr == ""
     assert on_a_terminal("convert", "in.pt", "--quiet") == ""
+
+
+SLOW_READING = """
+import time
+from ckptconv._cli import main
+from ckptconv._streaming import activity
+activity.note = lambda text: time.sleep(1.2 if text == "Reading" else 0)
+main()
+"""
+
+
+@pytest.mark.parametrize("command", ["convert", "check", "inspect", "diff in.pt"])
+def test_a_long_silence_shows_what_is_being_done(command):
+    save({"w": torch.ones(3, dtype=torch.float64)}, "in.pt")
+    assert "Reading" in on_a_terminal(*command.split(), "in.pt", program=("-c", SLOW_READING))
 
 
 @pytest.mark.parametrize("name", ["a.pt", "a.safetensors"])

@@ -160,3 +160,30 @@ def test_mutated_text(seed, random, command):
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
         source = targets.script_source(mutate.mutate_text(seed, random), Path(folder))
         assert_contained(command, source)
+
+
+MUTATORS = {
+    "distributed": mutate.mutate_pickle,
+    "quantized": mutate.mutate_text,
+    "nested": mutate.mutate_bytes,
+    "archive": mutate.mutate_bytes,
+}
+seeds_of = functools.cache(lambda target: seeds.SEEDS[target]())
+
+
+@pytest.mark.parametrize("target", MUTATORS)
+def test_each_model_seed_is_understood(target):
+    """Otherwise its mutations would stop at the door."""
+    for seed in seeds_of(target):
+        source = targets.SOURCES[target](seed, Path.cwd())
+        report = ckptconv.convert(source, dry_run=True, dequantize=target == "quantized")
+        assert {"dtype", "dequantize"} & {change.kind for change in report.changes}
+
+
+@pytest.mark.parametrize("target", MUTATORS)
+@settings(max_examples=100)
+@given(random=RANDOMS, command=COMMANDS)
+def test_mutated_model(target, random, command):
+    data = MUTATORS[target](random.choice(seeds_of(target)), random)
+    with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
+        assert_contained(command, targets.SOURCES[target](data, Path(folder)))

@@ -116,13 +116,16 @@ def shared_state():
     pickled(b"cm\nC\nq\x00" + state + b"(" + b"h\x00)\x81h\x01b" * 20_000 + b"l")
 
 
-def repeated(instructions):
-    """Memo 0 is the function that builds a tensor, 1 a storage's identifier and 2 the arguments."""
-    storage = b"(" + text(b"storage") + b"ctorch\nFloatStorage\n" + text(b"0") + text(b"cpu")
+def repeated(instructions, times=5_000_000):
+    """Memo 0 is the function that builds a tensor, 1 a storage's identifier and 2 the arguments.
+
+    3, 4 and 5 are the names in those.
+    """
+    storage = b"(" + text(b"storage") + b"q\3ctorch\nFloatStorage\nq\4" + text(b"0") + text(b"cpu")
     start = b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\nq\0(" + storage + b"K\2tq\1Q"
-    start += b"K\0K\2\x85K\1\x85\x89}tq\2"
+    start += b"K\0K\2\x85K\1\x85\x89}tq\2h\0h\2Rccollections\nOrderedDict\nq\5"
     held = members(save(torch.ones(2), SOURCE))
-    write_zip(SOURCE, held | {"data.pkl": start + b"(" + instructions * 5_000_000 + b"l."})
+    write_zip(SOURCE, held | {"data.pkl": start + b"(" + instructions * times + b"l."})
 
 
 def long_embedded():
@@ -140,6 +143,7 @@ def tied_names():
     save(dict.fromkeys(map(str, range(5000)), torch.zeros(MIB)), SOURCE)
 
 
+USUAL = b"h\0((h\3h\4" + text(b"0") + text(b"cpu") + b"K\2tQK\0K\2\x85K\1\x85\x89h\5)RtR"
 OBJECTS, STEPS = limits.PICKLE_OBJECTS + 100_000, limits.PICKLE_STEPS + 100_000
 FLAT = ("--format", "safetensors")
 PAST = {  # how to make it, what the message names, and any flags
@@ -176,7 +180,7 @@ PAST = {  # how to make it, what the message names, and any flags
     "zip directory": (long_directory, "directory"),
     "zip members": (many_members, "members"),
     "tar header": (long_tar_header, "directory"),
-    "header size": (lambda: safetensors_header(b"{" + b" " * 33 * MIB + b"}"), "header"),
+    "header size": (lambda: safetensors_header(b"{%*s}" % (limits.HEADER_BYTES, b"")), "header"),
     "header entries": (lambda: safetensors_header(b'{"a":[' + b"[]," * 10**7 + b"0]}"), "header"),
     "script": (long_script, "TorchScript"),
     "script floats": (lambda: script_with_long_paths(b"a = 1e99\n" * 20_000), "structure"),
@@ -187,6 +191,7 @@ PAST = {  # how to make it, what the message names, and any flags
     "zero strides": (lambda: save({"w": torch.ones(1).expand(1 << 40)}, SOURCE), "grow", *FLAT),
     "tied names": (tied_names, "grow", *FLAT),
     "tensors": (lambda: repeated(b"h\0h\2R"), "instructions"),
+    "usual tensors": (lambda: repeated(USUAL, 700_000), "instructions"),
     "storages": (lambda: repeated(b"h\1Q"), "instructions"),
     "overlapping view": (
         lambda: save(torch.ones(1 << 18).as_strided([1 << 17] * 2, [1, 1]), SOURCE),
@@ -281,6 +286,18 @@ def test_a_state_dict_of_200_000_tensors_is_within_the_limits():
     names = (f"model.layers.{n // 100}.experts.{n % 100}.weight" for n in range(200_000))
     torch.save({name: torch.ones(1, 1) for name in names}, SOURCE)
     assert capped("convert", SOURCE, seconds=60, mib=1000) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("entry", "times", "named"),
+    [(b'"a":"b",', 2 * limits.MODEL_TENSORS, "too many"), (b" " * MIB, 321, "larger than")],
+    ids=["entries", "bytes"],
+)
+def test_an_endless_shard_index_is_refused(entry, times, named):
+    index = Path("model.safetensors.index.json")
+    index.write_bytes(b'{"weight_map":{' + entry * times + b'"a":"b"}}')
+    code, errors = capped("check", index)
+    assert (code, named in errors) == (2, True)
 
 
 def test_a_deep_shard_index_is_refused():

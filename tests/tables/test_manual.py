@@ -18,13 +18,18 @@ LIMIT_ROWS = {
     "STATE_DICT_NAMES": "Names in a module's state dict",
     "NESTED_CONTAINERS": "Containers inside each other (gzip, tar, zip)",
     "ZIP_MEMBERS": "Members of a zip archive (torch writes one for each storage)",
-    "DIRECTORY_BYTES": "A zip or tar directory, a safetensors header, a shard index",
+    "DIRECTORY_BYTES": "A zip or tar directory, or a config",
+    "HEADER_BYTES": "A safetensors header",
+    "HEADER_TENSORS": "Tensors in one safetensors file",
+    "INDEX_BYTES": "A shard index",
+    "MODEL_TENSORS": "Tensors in a sharded model",
     "JSON_DEPTH": "Nesting in a shard index or `config.json`",
     "SCRIPT_BYTES": "TorchScript code",
     "NESTED_PICKLES": "Checkpoints held as bytes inside each other",
 }
 LIMIT_SENTENCES = {
     "ALIASES": "is followed under at most {} paths",
+    "MODEL_BUDGETS": "may have {} times the instructions",
     "FREE_BYTES": "may reach {} plus",
     "GROWTH": "plus {} times the bytes",
 }

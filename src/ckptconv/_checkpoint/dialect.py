@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .._errors import damaged, unsupported
+from .._pickles.machine import Phrase
 from .._pickles.nodes import Call, Dict, Global, Node, Pickle, Tuple, text_of
 from .._pickles.parser import parse
 from .._streaming.blobs import Blob
@@ -16,6 +17,7 @@ from . import inline
 from .checkpoint import Checkpoint
 from .model import Wanted
 from .structure import device_of, fields, tensor_in
+from .tensor_phrase import TensorPhrase
 from .tensors import StoragelessTensor, Subclassed, Tensor, dimensions
 
 _DILL_TYPES = {
@@ -175,13 +177,19 @@ def _dill_type(_: Global, args: Tuple) -> Node:
 
 
 class TorchDialect:
-    """Reads the pickles of one container. `persistent` resolves that container's ids."""
+    """Reads the pickles of one container. `persistent` resolves that container's ids.
 
-    def __init__(self, context: Context, persistent: Callable[[Node], Node] | None = None) -> None:
+    `storages` is the most that it can hold, where that is known beforehand.
+    """
+
+    def __init__(
+        self, context: Context, persistent: Callable[[Node], Node] | None = None, storages: int = 0
+    ) -> None:
         self.context = context
         self.budget = context.budget
         self.persistent = persistent or self._no_persistent
         self._nested_names: set[str] = set()
+        self._tensor_phrase = TensorPhrase(self.persistent, self.budget, storages).read
         self.calls: dict[str, Callable[[Global, Tuple], Node]] = {
             **_PLAIN_CALLS,
             "collections.OrderedDict": self._ordered_dict,
@@ -198,6 +206,9 @@ class TorchDialect:
         pickle = parse(blob, start, self)
         pickle.names |= self._nested_names
         return pickle
+
+    def phrase_after(self, func: Global) -> Phrase | None:
+        return self._tensor_phrase if self.calls.get(func.full) is _tensor_v2 else None
 
     @staticmethod
     def _no_persistent(_: Node) -> Node:

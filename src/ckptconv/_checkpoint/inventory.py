@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .._pickles.nodes import Call, Global, Node, Payload, Py2Str
+from .._pickles.nodes import Call, Dict, Global, Node, Payload, Py2Str
 from .._tables import limits
 from .checkpoint import Archive
 from .structure import Role
@@ -16,7 +16,7 @@ from .walk import Site, Walk
 class Inventory:
     """`tensors` gives each tensor's paths. The lists have each slot once, under its first path."""
 
-    tensors: dict[AnyTensor, list[str]] = field(default_factory=dict)
+    tensors: dict[AnyTensor, tuple[str, ...]] = field(default_factory=dict)
     calls: list[Site] = field(default_factory=list)
     names: list[Site] = field(default_factory=list)
     strings: list[Site] = field(default_factory=list)  # and bytes
@@ -27,6 +27,24 @@ class Inventory:
         default_factory=dict
     )  # by state dict, an entry that may be wrapped
     entered: dict[int, int] = field(default_factory=dict)  # by id
+
+    def add(self, tensor: AnyTensor, path: str) -> None:
+        paths = self.tensors.get(tensor, ())
+        if len(paths) < limits.ALIASES and path not in paths:
+            self.tensors[tensor] = (*paths, path)
+
+    def add_state_dict(self, paths: list[str], items: Dict, own: Site) -> None:
+        tensors = items[1::2]
+        if len(set(tensors)) == len(tensors) and self.tensors.keys().isdisjoint(tensors):
+            self.tensors.update(zip(tensors, zip(paths), strict=True))
+        else:
+            for tensor, path in zip(tensors, paths, strict=True):
+                self.add(tensor, path)
+        wrapped = (n for n, path in enumerate(paths) if "module." in path or "_orig_mod." in path)
+        if (n := next(wrapped, None)) is not None:
+            at, depth = 2 * n + 1, own.depth + 1
+            site = Site(paths[n], tensors[n], items, at, Role.ENTRY, depth, own.first, own.node)
+            self.prefixed.setdefault(id(items), site)
 
     def keep_only(self, other: Inventory) -> None:
         """Forget whatever `other` does not reach."""
@@ -43,18 +61,14 @@ def shown(path: str) -> str:
 
 
 def take_inventory(roots: dict[str, Node], budget: limits.Budget) -> Inventory:
-    walk = Walk(roots, budget)
-    inventory = Inventory(entered=walk.visits)
-    tensors = inventory.tensors
+    inventory = Inventory()
+    walk = Walk(roots, budget, in_bulk=inventory.add_state_dict)
+    inventory.entered = walk.visits
     for site in walk:
         node = site.node
         kind = type(node)
         if kind is Tensor or kind is StoragelessTensor:
-            paths = tensors.get(node)
-            if paths is None:
-                tensors[node] = [shown(site.path)]
-            elif len(paths) < limits.ALIASES and shown(site.path) not in paths:
-                paths.append(shown(site.path))
+            inventory.add(node, shown(site.path))
             if "mod" in site.path and site.role is Role.ENTRY and _may_be_wrapped(site.path):
                 inventory.prefixed.setdefault(id(site.holder), site)
         elif site.first:

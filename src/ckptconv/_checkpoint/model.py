@@ -59,9 +59,9 @@ class Shards:
     """How a part's tensors were spread over files."""
 
     index_name: str
-    index: dict[str, object]
+    index: dict[str, object]  # with its weight_map emptied
     format: Format  # of the files
-    home: dict[int, str]  # by the id of a tensor, its shard's name
+    listed: int  # how many names the weight_map had
 
 
 @dataclass(eq=False)

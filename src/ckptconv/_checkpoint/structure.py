@@ -75,7 +75,12 @@ def fields(items: Dict | None) -> dict[str, int]:
 
 
 def values_of(items: Dict | None) -> dict[str, Node]:
-    return {key: items[at] for key, at in fields(items).items()} if items else {}
+    if not items:
+        return {}
+    keys = [key if type(key) is str else text_of(key) for key in items[::2]]
+    found: dict[Node, Node] = dict(zip(keys, items[1::2], strict=True))
+    found.pop(None, None)
+    return found
 
 
 def entries(node: Node) -> Dict | None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from .._pickles.nodes import Built, Call, Dict, Global, Node, text_of
 from .._tables import limits
 from .structure import Role, device_of, groups, tensor_in
-from .tensors import Tensor
+from .tensors import Tensor, are_plain
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _REVISITS = 500_000  # slots that may be seen again, to find the other paths of shared nodes
@@ -72,6 +72,14 @@ def labels(items: Dict) -> list[str]:
     ]
 
 
+def is_state_dict(node: Node) -> TypeGuard[Dict]:
+    """Whether it is a plain dict of plain tensors, whose keys are their labels."""
+    if type(node) is not Dict or not node or type(node[1]) is not Tensor:
+        return False
+    keys = node[::2]
+    return set(map(type, keys)) == {str} and all(keys) and are_plain(node[1::2])
+
+
 def is_container(node: Node) -> bool:
     kind = type(node)
     if kind is Tensor:
@@ -85,7 +93,8 @@ class Walk:
     """Depth first, without recursion.
 
     A shared node is entered again under each of its paths, up to a limit, but never from inside
-    itself. Numbers and None are passed over unless `scalars` asks for them.
+    itself. Numbers and None are passed over unless `scalars` asks for them. With `in_bulk`, a dict
+    of plain tensors gives no sites: that is called with their paths, the dict and its own site.
     """
 
     def __init__(
@@ -94,14 +103,16 @@ class Walk:
         budget: limits.Budget,
         scalars: bool = False,
         enter: Callable[[Site], bool] | None = None,
+        in_bulk: Callable[[list[str], Dict, Site], None] | None = None,
     ) -> None:
         self.visits: dict[int, int] = {}
         self._roots = roots
         self._scalars = scalars
         self._enter = enter
+        self._in_bulk = in_bulk
         # A graph has no more slots than its pickle has instructions, unless objects share state.
         self._slots = 1_000_000 + 2 * budget.steps
-        self._characters = limits.PATH_CHARACTERS
+        self._characters = limits.PATH_CHARACTERS + budget.names
         self._revisits = _REVISITS
 
     def __iter__(self) -> Iterator[Site]:
@@ -145,6 +156,13 @@ class Walk:
     def _inside(self, site: Site, first: bool) -> Iterator[Site]:
         path, parent, scalars = site.path, site.node, self._scalars
         for holder, role, skip in groups(parent):
+            if self._in_bulk is not None and role is Role.ENTRY and is_state_dict(holder):
+                keys = holder[::2]
+                size = len(keys) * len(path) + sum(map(len, keys))
+                if not self._spend(len(holder), size, first):
+                    return
+                self._in_bulk([join(path, key) for key in keys] if path else keys, holder, site)
+                continue
             depth = site.depth + (role is not Role.INNER)
             wanted = range(len(holder))
             names = None

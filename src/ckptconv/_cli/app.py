@@ -265,9 +265,9 @@ def inspect(
     from .result_text import inspection_text
 
     printer = Printer(as_json, quiet)
-    with printer.failures(source):
+    with printer.failures(source), printer.working():
         result = operation.inspect(printer.source(source), depth)
-    printer.result(result.to_json, inspection_text(result, everything))
+    printer.result(lambda: [result.to_json()], inspection_text(result, everything))
 
 
 @app.command()
@@ -288,11 +288,12 @@ def diff(
 
     printer = Printer(as_json, quiet)
     try:
-        result = operation.diff(printer.source(a), printer.source(b), atol, rtol)
+        with printer.working():
+            result = operation.diff(printer.source(a), printer.source(b), atol, rtol)
     except CheckpointError as error:
         printer.error(b if b and b in error.message else a, error)
         raise typer.Exit(2) from None
-    printer.result(result.to_json, diff_text(result))
+    printer.result(lambda: [result.to_json()], diff_text(result))
     raise typer.Exit(0 if result.equal else 1)
 
 

@@ -36,7 +36,8 @@ def _group_text(group: list[Finding]) -> Iterator[Line]:
 
 def _headline(group: list[Finding]) -> str:
     """Where each finding counts values, it gives the sum."""
-    counted = [match for finding in group if (match := _COUNTED.match(finding.message))]
+    messages = (finding.message for finding in group if finding.message[:1].isdigit())
+    counted = [match for message in messages if (match := _COUNTED.match(message))]
     if len(counted) < 2:
         return group[0].message
     total = sum(int(match[1].replace(",", "")) for match in counted)

@@ -6,7 +6,7 @@ import atexit
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from .._errors import CheckpointError, bad_option
@@ -15,10 +15,12 @@ from .._rehearsal import session
 from .._rehearsal.explanations import explain
 from .._rehearsal.program import INTERRUPTED, Ending, Program, at_first_import_of_torch
 from .._results import ProgramFinding, Rehearsal
+from .._streaming import activity
 from .._streaming.atomic import Staged, check_writable
 from .._tables.findings import BLOCKER
 from . import terminal
 from .findings_text import COLOURS
+from .progress import Bar
 from .terminal import Line, count
 
 
@@ -29,7 +31,9 @@ def launch(program: Program, report: str | None, rehearses: bool, device: str | 
         check_choice("--device", device, ("auto", "mps", "cpu"))
         session.allow_fallback()
     program.check()
-    session.require_torch()
+    activity.note("Starting torch")
+    with closing(Bar([], visible=True, counts=False)):
+        session.require_torch()
     own = session.Session(program.start)
     stack = ExitStack()
     atexit.register(stack.close)  # after the program's own handlers, which may use its tensors

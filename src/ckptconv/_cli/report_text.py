@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,7 +25,7 @@ _ALWAYS_THERE = ("torch.", "numpy.", "builtins.", "collections.", "copyreg.", "p
 
 def _dtype_rows(changes: list[Change]) -> list[Line]:
     rows = []
-    for change in sorted(changes, key=lambda c: -(c.max_abs_error or 0))[:_ROWS]:
+    for change in heapq.nlargest(_ROWS, changes, key=lambda c: c.max_abs_error or 0):
         error = f"max error {change.max_abs_error:.2g}" if change.max_abs_error else "exact"
         if change.overflow or change.max_abs_error is None:
             error = "overflows" if change.overflow else ""

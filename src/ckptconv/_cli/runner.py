@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple
 
 import typer
 
 from .._errors import CheckpointError, NotReady
-from .._report import Finding, Report
+from .._report import Finding, Report, json_pieces
 from .._tables.findings import FINDINGS, NOTE, SEVERITIES
 from . import terminal
 from .findings_text import findings_text
+from .progress import Bar
 from .report_text import summary_row
 from .terminal import Line
 
 if TYPE_CHECKING:
     from collections.abc import Generator
-
-    from tqdm import tqdm
 
     from .._trees.source import Source
 
@@ -54,11 +53,17 @@ class Printer(NamedTuple):
         where = f"{source}: " if source and str(source) not in error.message else ""
         terminal.show([Line(f" {where}{error.message}", "error:", "red", wrap=2)], sys.stderr)
 
-    def result(self, as_json: Callable[[], str], as_text: Iterable[Line]) -> None:
+    def result(self, as_json: Callable[[], Iterable[str]], as_text: Iterable[Line]) -> None:
+        """The JSON comes in pieces."""
         if self.as_json:
-            terminal.write(as_json() + "\n")
+            for piece in itertools.chain(as_json(), "\n"):
+                terminal.write(piece)
         elif not self.quiet:
             terminal.show(as_text)
+
+    def working(self) -> closing[Bar]:
+        """For work that has no bytes to count."""
+        return closing(Bar([], not self.quiet, counts=False))
 
     @contextmanager
     def failures(self, source: object) -> Iterator[None]:
@@ -75,59 +80,6 @@ class Task(NamedTuple):
     text: Callable[[Report], Iterable[Line]]
 
 
-class _Cancelled(BaseException):
-    """Stops the other threads' conversions when the main thread is interrupted."""
-
-
-def _size(source: Source) -> int:
-    try:
-        return sum(stamp[0] for stamp in source.stamps().values())
-    except CheckpointError:
-        return 0  # its own task will report that
-
-
-class _Bar:
-    """One bar for all the sources, in their own bytes."""
-
-    def __init__(self, tasks: Sequence[Task], visible: bool) -> None:
-        self.cancelled = False
-        self._lock = threading.Lock()
-        self._bar: tqdm[NoReturn] | None = None
-        self._visible = visible and sys.stderr is not None and sys.stderr.isatty()
-        self._sizes = [_size(task.source) for task in tasks] if self._visible else []
-        self._shown = [0] * len(tasks)
-        if self._visible and all(task.source.is_local for task in tasks):  # or downloads come first
-            self._start()
-
-    def _start(self) -> tqdm[NoReturn]:
-        from tqdm import tqdm
-
-        tqdm.set_lock(threading.RLock())  # its default lock starts a helper process on a Mac
-        self._bar = tqdm(total=sum(self._sizes), unit="B", unit_scale=True, leave=False)
-        return self._bar
-
-    def update(self, number: int, done: int, total: int) -> None:
-        if self.cancelled:
-            raise _Cancelled
-        if self._visible:
-            with self._lock:
-                bar = self._start() if self._bar is None else self._bar
-                now = self._sizes[number] * done // max(total, 1)
-                bar.update(now - self._shown[number])
-                self._shown[number] = now
-
-    @contextmanager
-    def hidden(self) -> Iterator[None]:
-        with self._lock:
-            if self._bar is not None:
-                self._bar.clear()
-            yield
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
-
-
 def _affordable(jobs: int) -> int:
     """As many as the limit on open files allows. On a Mac it is 256."""
     if sys.platform == "win32":
@@ -138,7 +90,7 @@ def _affordable(jobs: int) -> int:
     return jobs if limit < 0 else max(min(jobs, limit // _FILES_PER_JOB), 1)
 
 
-def _outcomes(tasks: Sequence[Task], jobs: int, bar: _Bar) -> Generator[Outcome, None, None]:
+def _outcomes(tasks: Sequence[Task], jobs: int, bar: Bar) -> Generator[Outcome, None, None]:
     """In the order of `tasks`, however many run at once."""
 
     def attempt(number: int) -> Outcome:
@@ -171,7 +123,7 @@ def run_tasks(
     """Returns the highest exit code."""
     rows, code = [], 0
     unexplained: list[Finding] = []
-    bar = _Bar(tasks, visible=not printer.quiet and (batch or not checking))
+    bar = Bar([task.source for task in tasks], not printer.quiet, counts=batch or not checking)
     with closing(bar), closing(_outcomes(tasks, jobs, bar)) as outcomes:
         for task, outcome in zip(tasks, outcomes, strict=True):
             if not batch:
@@ -182,7 +134,7 @@ def run_tasks(
                     rows.append(["failed", str(task.source), outcome.code, ""])
                     code = 2
                     continue
-                printer.result(outcome.to_json, () if batch else task.text(outcome))
+                printer.result(partial(json_pieces, outcome), () if batch else task.text(outcome))
                 refused = not checking and outcome.output is None
                 if refused and (batch or printer.quiet):
                     _explain(outcome)

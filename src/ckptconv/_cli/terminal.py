@@ -17,6 +17,7 @@ _COLOURS = {
     "blue": "1;34",
 }
 _LONGEST = 2000
+_status: list[str] = []  # the characters of the status line that is showing
 
 
 class Line(NamedTuple):
@@ -66,7 +67,20 @@ def show(lines: Iterable[Line], stream: TextIO | None = None) -> None:
     write("".join(_format(line, on_terminal) + "\n" for line in lines), stream)
 
 
+def show_status(text: str) -> None:
+    """One line on stderr, which the next one or any other output replaces."""
+    text = text[: columns() - 1] if text else ""
+    if text or _status:
+        _write("\r" + text.ljust(len(_status)) + "\r", sys.stderr)
+    _status[:] = text
+
+
 def write(text: str, stream: TextIO | None = None) -> None:
+    show_status("")
+    _write(text, stream)
+
+
+def _write(text: str, stream: TextIO | None) -> None:
     """A reader that has gone away (`| head`) stops the printing, not the work."""
     stream = stream or sys.stdout
     if stream is None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .._options import Options
 from .._report import Report
+from .._streaming import activity
 from .._streaming.atomic import Staged, check_writable, folder_lock, write_errors
 from .._tables import limits
 from .._trees.folder import stamps
@@ -131,6 +132,7 @@ def _write(work: Work, staged: Staged, job: Job, progress: Progress | None) -> N
 
 def _check_written(work: Work, top: Path, job: Job, staged_as: dict[str, str]) -> None:
     ready, untried = not work.blocked, []
+    activity.note("Verifying" if job.verify else "Checking the output")
     for file in work.output:
         path = top / staged_as.get(file.name, file.name)
         if file.check is not None:
@@ -157,6 +159,7 @@ def _commit(job: Job, staged: Staged, report: Report, run: dict[str, object]) ->
             outputs["replaced_files"] = stamps(destination.path)
         with Staged(destination.report) as staged_report:
             with staged_report.create() as file:
-                file.write(provenance.report_file(report, run | outputs))
+                activity.note("Writing the report")
+                provenance.write_report(report, run | outputs, file)
             staged_report.commit()
     staged.commit()

@@ -17,6 +17,7 @@ from .._passes.conversion import Conversion
 from .._passes.state_dict import weights_of
 from .._pickles.nodes import Global
 from .._results import Diff, TensorDiff
+from .._streaming import activity
 from .._tables import limits
 from .._trees.source import Source
 from .steps import opened
@@ -32,7 +33,7 @@ def _blaming(source: Source) -> Iterator[None]:
         raise ReadError(error.code, f"{source}: {error.message}") from None
 
 
-def _all_paths(conversion: Conversion) -> dict[AnyTensor, list[str]]:
+def _all_paths(conversion: Conversion) -> dict[AnyTensor, tuple[str, ...]]:
     """The inventory keeps only a tied tensor's first few paths."""
     tensors = conversion.inventory.tensors
     many: dict[AnyTensor, dict[str, None]]
@@ -40,7 +41,7 @@ def _all_paths(conversion: Conversion) -> dict[AnyTensor, list[str]]:
     for site in Walk(roots(conversion.checkpoint), conversion.budget) if many else ():
         if isinstance(site.node, AnyTensor) and site.node in many:
             many[site.node][site.path] = None
-    return tensors | {tensor: list(paths) for tensor, paths in many.items()}
+    return tensors | {tensor: tuple(paths) for tensor, paths in many.items()}
 
 
 def _by_path(conversion: Conversion) -> dict[str, AnyTensor]:
@@ -146,6 +147,7 @@ def diff(a: Source, b: Source, atol: float, rtol: float) -> Diff:
                 for tensor in dense:
                     tensor.storage.blob.verify()
             sides.append((work.parts, files))
+        activity.note("Comparing")
         left, right = _name_all(sides[0][0], sides[1][0], result)
         result.added = [path for path in right if path not in left]
         result.removed = [path for path in left if path not in right]

@@ -24,10 +24,10 @@ from .steps import opened
 _TREE_ROWS = 100_000
 
 
-def _info(conversion: Conversion, tensor: AnyTensor, paths: list[str]) -> TensorInfo:
-    paths = list(map(conversion.address, paths)) if conversion.part.label else paths
+def _info(conversion: Conversion, tensor: AnyTensor, paths: tuple[str, ...]) -> TensorInfo:
+    paths = tuple(map(conversion.address, paths)) if conversion.part.label else paths
     size = math.prod(tensor.shape) * tensor.dtype.size if type(tensor) is Tensor else 0
-    name, aliases = tensor.dtype.name, tuple(paths[1:])
+    name, aliases = tensor.dtype.name, paths[1:]
     return TensorInfo(paths[0], name, tensor.shape, tensor.location, tensor.layout, size, aliases)
 
 

@@ -6,17 +6,19 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from .._errors import WriteError
 from .._options import Options
 from .._readers.layout import configs_beside
-from .._report import Report, report_from_dict
+from .._report import Report, json_pieces, report_from_dict
 from .._streaming.files import Files
 from .._trees.folder import names_in, stamps
 from .._trees.source import Source
 from .._version import __version__
 from .destination import Destination
+
+_TAIL = 1 << 20
 
 
 def describe_run(source: Source, destination: Destination, options: Options) -> dict[str, Any]:
@@ -34,18 +36,29 @@ def describe_run(source: Source, destination: Destination, options: Options) -> 
     return run | {"options": json.loads(json.dumps(dataclasses.asdict(options)))}
 
 
-def read_report(path: Path) -> dict[str, Any] | None:
-    """The report at `path`, if it is one of ours."""
+def read_report(path: Path, whole: bool = False) -> dict[str, Any] | None:
+    """The report at `path`, if it is one of ours. Unless `whole`, it may have only `provenance`."""
     try:
         if not path.is_file():
             return None
         with path.open("rb") as file:
             if b'"schema_version"' not in file.read(64):
                 return None
-        data = json.loads(path.read_bytes())
+            last = b"" if whole else _last_field(file)
+        data = json.loads(b"{" + last if last else path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
     return data if isinstance(data, dict) and isinstance(data.get("provenance"), dict) else None
+
+
+def _last_field(file: IO[bytes]) -> bytes:
+    """`provenance`, in a long report that is still laid out as we wrote it."""
+    size = file.seek(0, os.SEEK_END)
+    if size <= _TAIL:
+        return b""
+    file.seek(size - _TAIL)
+    _, found, rest = file.read().rpartition(b'\n  "provenance": {"')
+    return found + rest if found else b""
 
 
 def made_output(report: dict[str, Any] | None, output: Path) -> bool:
@@ -63,7 +76,7 @@ def up_to_date(destination: Destination, run: dict[str, Any], verify: bool) -> R
     if data is None or any(data["provenance"].get(k) != v for k, v in expected.items()):
         return None
     try:
-        report = report_from_dict(data)
+        report = report_from_dict(read_report(destination.record, whole=True) or {})
     except (KeyError, TypeError, ValueError):
         return None
     return report if report.verified or not verify else None
@@ -114,18 +127,6 @@ def _check_kind(path: Path, is_folder: bool) -> None:
     raise WriteError("exists", message)
 
 
-def report_file(report: Report, provenance: dict[str, Any]) -> bytes:
-    """One field a line, and one change or finding a line: `indent=` is several times slower."""
-    lines = []
-    value: Any
-    for key, value in (report.to_dict() | {"provenance": provenance}).items():
-        text = json.dumps(value, allow_nan=False, check_circular=False)
-        if key in ("changes", "findings") and value:
-            text = "[\n    " + _one_a_line(text[1:-1], next(iter(value[0]))) + "\n  ]"
-        lines.append(f'  "{key}": {text}')
-    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
-
-
-def _one_a_line(objects: str, first_key: str) -> str:
-    """A quote inside a string is escaped, so this can match only between objects."""
-    return objects.replace(f'}}, {{"{first_key}": ', f'}},\n    {{"{first_key}": ')
+def write_report(report: Report, provenance: dict[str, Any], file: IO[bytes]) -> None:
+    """One field a line, and one change or finding a line."""
+    file.writelines(piece.encode() for piece in json_pieces(report, {"provenance": provenance}))

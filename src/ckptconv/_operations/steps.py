@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
@@ -20,6 +22,7 @@ from .._passes.conversion import Conversion, WholeConversion
 from .._passes.losses import report_losses
 from .._readers import read_source
 from .._report import Change, Finding, Report
+from .._streaming import activity
 from .._streaming.engine import write_sections
 from .._streaming.files import reading
 from .._streaming.sections import Stream, size_of
@@ -33,6 +36,7 @@ from .collector import collector_paused
 from .parts import add_parts
 
 _Item = TypeVar("_Item", Change, Finding)
+_SEVERITY = operator.attrgetter("severity")
 Progress = Callable[[int, int], None]
 Opener = Callable[[OutputFile], AbstractContextManager[IO[bytes] | None]]
 
@@ -49,6 +53,7 @@ def opened(
 
     `whole` says whether the output is a whole model. It is None where there will be no output.
     """
+    activity.note("Reading")
     with collector_paused(), reading(wants_data) as files:
         model, context = read_source(source, files, Wanted(whole, options.variant, options.drop))
         work = Work(source, model, options, files, as_read=[p.checkpoint for p in model.parts])
@@ -67,6 +72,7 @@ class Work(WholeConversion):
     output: list[OutputFile] = field(default_factory=list)
 
     def run_passes(self) -> None:
+        activity.note("Looking at each tensor")
         for run in PASSES:
             for conversion in self.parts:
                 run(conversion)
@@ -74,6 +80,7 @@ class Work(WholeConversion):
             run_whole(self)
 
     def plan(self) -> None:
+        activity.note("Planning")
         model = self.model
         self.output_format = model.format if model.is_whole else self.parts[0].writer.format
         for name, blob in model.files.items() if model.is_whole else ():
@@ -106,6 +113,7 @@ class Work(WholeConversion):
                 progress(done, total)
 
         self.stop_if_blocked()
+        activity.note("Converting")
         for file in self.output:
             with create(file) as handle:
                 write_sections(file.sections, handle, self.options.clamps, advance)
@@ -138,15 +146,16 @@ class Work(WholeConversion):
 
     @property
     def all_findings(self) -> list[Finding]:
-        own = (_addressed(each, finding) for each in self.parts for finding in each.findings)
-        return [*own, *self.findings]
+        own = (_addressed(each, each.findings) for each in self.parts)
+        return list(itertools.chain(*own, self.findings))
 
     @property
     def blocked(self) -> bool:
-        return any(f.severity == BLOCKER for notes in (self, *self.parts) for f in notes.findings)
+        return any(BLOCKER in map(_SEVERITY, notes.findings) for notes in (self, *self.parts))
 
     def report(self) -> Report:
-        changes = [_addressed(each, c) for each in self.parts for c in each.changes] + self.changes
+        own = (_addressed(each, each.changes) for each in self.parts)
+        changes, findings = list(itertools.chain(*own, self.changes)), self.all_findings
         omitted = [each.address(path) for each in self.parts for path in each.omitted]
         blocked = self.blocked
         return Report(
@@ -159,9 +168,7 @@ class Work(WholeConversion):
             tensors=sum(len(each.inventory.tensors) for each in self.parts),
             selected=self.parts[0].selected,
             changes=changes,
-            findings=sorted(
-                self.all_findings, key=lambda finding: SEVERITIES.index(finding.severity)
-            ),
+            findings=[f for severity in SEVERITIES for f in findings if f.severity == severity],
             omitted=omitted + self.omitted,
             imports=beyond_safe(self.imports),
             weights_only=self.weights_only,
@@ -170,9 +177,11 @@ class Work(WholeConversion):
         )
 
 
-def _addressed(conversion: Conversion, item: _Item) -> _Item:
-    if not conversion.part.label:
-        return item
+def _addressed(conversion: Conversion, items: list[_Item]) -> list[_Item]:
+    return [_with_label(conversion, item) for item in items] if conversion.part.label else items
+
+
+def _with_label(conversion: Conversion, item: _Item) -> _Item:
     item = replace(item, path=conversion.address(item.path))
     if isinstance(item, Change):
         item.aliases = tuple(map(conversion.address, item.aliases))

@@ -37,6 +37,8 @@ def cast(conversion: Conversion) -> None:
 
 
 def _agree_on_overlaps(conversion: Conversion) -> None:
+    if not conversion.spared:
+        return
     for views in by_storage(conversion.inventory.tensors).values():
         for _, _, cluster in overlapping(views) if len(views) > 1 else ():
             spared = {view.dtype: view.target for view in cluster if view in conversion.spared}
@@ -53,10 +55,11 @@ def record_casts(conversion: Conversion) -> None:
             kind, old = "dtype", tensor.dtype.name
             if tensor in conversion.dequantized:
                 kind, old = "dequantize", conversion.dequantized[tensor][0]
-            change = Change(kind, paths[0], old, tensor.target.name, tuple(paths[1:]), tensor.shape)
+            change = Change(kind, paths[0], old, tensor.target.name, paths[1:], tensor.shape)
             conversion.changes.append(change)
             if type(tensor) is Tensor:
-                conversion.casts.append((tensor, change))
+                conversion.casts.append(tensor)
+                conversion.cast_changes.append(change)
             if tensor.dtype.size == 1:
                 widened.append(change)
     for change in widened:

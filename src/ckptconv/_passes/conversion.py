@@ -70,11 +70,13 @@ class Conversion(Notes):
     device: str = "cpu"  # only `load` asks for another
     only_checks: bool = False
     is_edited: bool = False  # whether a pass has taken entries out
+    was_flat: bool = False  # whether making a state dict of it changed nothing
     from_arrays: bool = False  # whether its tensors were numpy arrays
     trusted: bool = False  # whether it will be loaded with weights_only=False
     path: str = ""  # of the root, in the source
     selected: str | None = None
-    casts: list[tuple[Tensor, Change]] = field(default_factory=list)  # to be measured
+    casts: list[Tensor] = field(default_factory=list)  # to be measured
+    cast_changes: list[Change] = field(default_factory=list)  # one for each of those
     spared: dict[AnyTensor, str] = field(default_factory=dict)  # from --dtype, with the reason
     survey: Survey | None = None  # of its quantized layers, if it may have any
     # For each new weight: its scheme, its dtype unless --dtype applies, and what it replaces.
@@ -98,10 +100,13 @@ class Conversion(Notes):
         return self.options.state_dict or self.writer.holds_only_weights
 
     @property
+    def is_cut(self) -> bool:
+        return bool(self.options.drop or self.is_edited) or self.options.select is not None
+
+    @property
     def reshapes(self) -> bool:
         """Whether anything may be cut away."""
-        options = self.options
-        return self.flat or bool(options.drop or self.is_edited) or options.select is not None
+        return self.flat or self.is_cut
 
     @property
     def named_casts(self) -> dict[DType, DType]:

@@ -108,13 +108,11 @@ class _Editor:
         if recipe.transposed:
             new = Tensor(new.storage, 0, new.shape[::-1], new.stride[::-1])
         new = self._made.setdefault(key, new)
-        new.path = old.path
+        new.path, new.shard = old.path, old.shard
         conversion.replace(site, new)
         conversion.dequantized[new] = scheme, dtype, old
         if old in conversion.spared:
             conversion.spared[new] = conversion.spared[old]
-        if (shards := conversion.part.shards) is not None and id(old) in shards.home:
-            shards.home[id(new)] = shards.home[id(old)]
 
     def _rename(self, site: Site, old: str, new: str) -> None:
         if new == old:

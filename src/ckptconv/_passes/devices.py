@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from .._checkpoint.tensors import AnyTensor, Tensor
 from .._report import Change
@@ -15,7 +16,7 @@ _CPU_RNG_BYTES = 5056  # torch.get_rng_state()
 _OTHER_RNG_BYTES = (8, 16, 36, 44, 816, 5048)  # of accelerators, and of older versions
 
 
-def is_rng_state(tensor: AnyTensor, paths: list[str]) -> bool:
+def is_rng_state(tensor: AnyTensor, paths: Sequence[str]) -> bool:
     if tensor.dtype is not UINT8 or len(tensor.shape) != 1:
         return False
     if tensor.shape[0] == _CPU_RNG_BYTES or any(map(_RNG_NAME.search, paths)):
@@ -26,7 +27,7 @@ def is_rng_state(tensor: AnyTensor, paths: list[str]) -> bool:
 
 def move_tensors(conversion: Conversion) -> None:
     for tensor, paths in conversion.inventory.tensors.items():
-        if tensor.location == "meta":
+        if (location := tensor.location) == "meta":
             tensor.device = "meta"
             continue
         if type(tensor) is Tensor and tensor.dtype is UINT8 and is_rng_state(tensor, paths):
@@ -39,6 +40,6 @@ def move_tensors(conversion: Conversion) -> None:
                 )
         else:
             tensor.device = conversion.device
-        if tensor.location != "cpu":
-            change = Change("device", paths[0], tensor.location, "cpu", tuple(paths[1:]))
+        if location != "cpu":
+            change = Change("device", paths[0], location, "cpu", paths[1:])
             conversion.changes.append(change)

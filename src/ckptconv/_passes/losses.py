@@ -17,7 +17,7 @@ _OUTCOMES = {"clamp": " They became the largest that does.", "inf": " They becam
 
 
 def report_losses(conversion: Conversion) -> None:
-    for tensor, change in conversion.casts:
+    for tensor, change in zip(conversion.casts, conversion.cast_changes, strict=True):
         stats = tensor.stats
         change.overflow, change.underflow = stats.overflow, stats.underflow
         if change.kind == "dtype":

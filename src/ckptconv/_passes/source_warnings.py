@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._checkpoint.imports import is_dangerous
+from .._checkpoint.inventory import Inventory
 from .._checkpoint.walk import is_container
 from .conversion import Conversion
 
@@ -18,15 +19,13 @@ def report_source(conversion: Conversion) -> None:
             f"The pickle names {name}, which can run any code on your computer. ckptconv did not "
             "run it, but loading with weights_only=False would.",
         )
-    reached = {id(site.node) for site in conversion.inventory.calls} | set(
-        map(id, conversion.inventory.tensors)
-    )
-    reached.update(conversion.inventory.entered)
     holders = [
         (site.path, site.node, site.node.checkpoint) for site in conversion.inventory.archives
     ]
+    reached: set[int] = set()
     for path, archive, each in [("", None, checkpoint), *holders]:
-        discarded = (node for pickle in each.pickles.values() for node in pickle.discarded)
+        discarded = [node for pickle in each.pickles.values() for node in pickle.discarded]
+        reached = reached or (_reached(conversion.inventory) if discarded else set())
         if any(id(node) not in reached and is_container(node) for node in discarded):
             conversion.find(
                 "discarded-call",
@@ -40,3 +39,8 @@ def report_source(conversion: Conversion) -> None:
         conversion.find(*remark)
     for wrapping in checkpoint.wrapping:
         conversion.change("container", "", wrapping, "plain file")
+
+
+def _reached(inventory: Inventory) -> set[int]:
+    calls = (site.node for site in inventory.calls)
+    return {*map(id, calls), *map(id, inventory.tensors), *inventory.entered}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from .._checkpoint.choice import is_whole_module
 from .._checkpoint.inventory import take_inventory
@@ -51,7 +51,8 @@ def choose_spared(conversion: Conversion) -> None:
         conversion.matches.note("--keep", [pattern] if kept else [], firsts)
         conversion.spared |= dict.fromkeys(kept, "kept")
     conversion.spared = dict.fromkeys(_optimizer_state(conversion), "optimizer") | conversion.spared
-    is_quantized = any(t.dtype.size <= 4 and t.dtype.name not in _NEVER_QUANTIZED for t in tensors)
+    dtypes = {tensor.dtype for tensor in tensors}
+    is_quantized = any(d.size <= 4 and d.name not in _NEVER_QUANTIZED for d in dtypes)
     quantized = Quantized(p for t, paths in tensors.items() if t.dtype.size == 1 for p in paths)
     for tensor, paths in tensors.items():
         for path in paths:
@@ -83,18 +84,19 @@ def require_matches(conversion: Conversion) -> None:
     conversion.matches.require("--keep", conversion.options.keep)
 
 
-def _fine_tables(tensors: dict[AnyTensor, list[str]]) -> list[AnyTensor]:
-    names = {
-        t: paths[0].rpartition(".")[2]
-        for t, paths in tensors.items()
-        if t.dtype in (FLOAT32, FLOAT64)
-    }
-    is_diffusion = "alphas_cumprod" in names.values()
-    return [
-        tensor
-        for tensor, name in names.items()
+def _fine_tables(tensors: dict[AnyTensor, tuple[str, ...]]) -> list[AnyTensor]:
+    def named() -> Iterator[tuple[AnyTensor, str]]:
+        wide = FLOAT32, FLOAT64
+        return ((t, paths[0].rpartition(".")[2]) for t, paths in tensors.items() if t.dtype in wide)
+
+    names = {name for _, name in named()}
+    is_diffusion = "alphas_cumprod" in names
+    fine = {
+        name
+        for name in names
         if _FINE_TABLE.fullmatch(name) or (is_diffusion and _SCHEDULE.fullmatch(name))
-    ]
+    }
+    return [t for t, name in named() if name in fine] if fine else []
 
 
 def _optimizer_state(conversion: Conversion) -> Iterable[AnyTensor]:
@@ -108,7 +110,7 @@ def _optimizer_state(conversion: Conversion) -> Iterable[AnyTensor]:
 
 
 def note_spared(conversion: Conversion) -> None:
-    for tensor, paths in conversion.inventory.tensors.items():
+    for tensor, paths in conversion.inventory.tensors.items() if conversion.spared else ():
         reason = _SPARED.get(conversion.spared.get(tensor, ""))
         if (
             reason

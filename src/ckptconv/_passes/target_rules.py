@@ -7,6 +7,7 @@ import re
 from .._checkpoint.inline import array_dtype
 from .._checkpoint.structure import class_of
 from .._checkpoint.tensors import Subclassed
+from .._report import Finding
 from .._tables.targets import QUANTIZED_RULES, Rule
 from .conversion import Conversion
 
@@ -23,10 +24,16 @@ _PACKED_KEY = re.compile(
 
 def apply_target_rules(conversion: Conversion) -> None:
     rules, most = _rules(conversion), conversion.target.dimensions
+    firsts: dict[str, Finding] = {}  # every tensor of a bfloat16 model gets the same one
     for tensor, paths in conversion.inventory.tensors.items():
-        for key in (tensor.layout, tensor.target.name):
-            if key in rules and (key is tensor.layout or tensor.layout == "strided"):
-                _apply(conversion, key, paths[0])
+        key = tensor.target.name if tensor.layout == "strided" else tensor.layout
+        if (like := firsts.get(key)) is not None:
+            found = Finding(like.code, like.severity, paths[0], like.message, like.help)
+            conversion.findings.append(found)
+        elif key in rules:
+            _apply(conversion, key, paths[0])
+            if rules[key].code != "quantized":  # whose message depends on its path
+                firsts[key] = conversion.findings[-1]
         if most is not None and len(tensor.shape) > most:
             message = f"A tensor on MPS may have at most {most} dimensions."
             conversion.find("too-many-dimensions", paths[0], message)

@@ -52,6 +52,7 @@ class Emitted:
     sections: list[Data]
     names: set[str]
     basic: bool  # as in Pickle
+    pieces: int  # each is a few opcodes, or one tensor
 
 
 MARK, TUPLE, REDUCE, POP = Code(op.MARK), Code(op.TUPLE), Code(op.REDUCE), Code(op.POP)
@@ -105,7 +106,7 @@ def emit(root: Node, protocol: int, speller: Speller) -> Emitted:
         else:
             run.append(piece)
     sections.append(b"".join([*run, op.STOP]))
-    return Emitted(sections, emitter.names, emitter.basic)
+    return Emitted(sections, emitter.names, emitter.basic, len(emitter.out))
 
 
 class _Emitter:
@@ -132,6 +133,10 @@ class _Emitter:
                 kind = type(node)
                 if kind is Code:
                     out.append(node)
+                elif kind is str and id(node) not in memo:
+                    memo[id(node)] = len(out)
+                    self.alive.append(node)
+                    out.append(text(node))
                 elif kind is int and node.bit_length() < 64:
                     out.append(integer(node))
                 elif kind is float:
@@ -197,9 +202,7 @@ class _Emitter:
 
     def _leaf(self, node: Node) -> None:
         kind = type(node)
-        if kind is str:
-            self.out.append(text(node))
-        elif kind is Global:
+        if kind is Global:
             self._global(node)
         elif kind is int:
             self.out.append(integer(node))

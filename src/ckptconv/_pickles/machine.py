@@ -6,7 +6,7 @@ import codecs
 import pickle as op
 import struct
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from .._errors import unsupported
 from .._streaming.blobs import Blob
@@ -59,6 +59,12 @@ _BY_LINE: dict[bytes, Callable[[bytes], Node]] = {
 _MARKED: dict[bytes, type[list[Node]]] = {op.LIST: list, op.DICT: Dict, op.FROZENSET: FrozenSet}
 
 
+# Given the window, a position and the memo, it runs the opcodes of a call's arguments and its
+# REDUCE as one, and returns the result and the position after them. It may leave out memo slots
+# that are new. If the opcodes are not the usual ones it returns None, and has changed nothing.
+Phrase: TypeAlias = Callable[[bytes, int, dict[int, Node]], tuple[Node, int] | None]
+
+
 class Dialect(Protocol):
     """What the format around a pickle knows about it."""
 
@@ -70,6 +76,9 @@ class Dialect(Protocol):
         """By name, functions that give a node to stand for a call, or None to keep the call."""
 
     def persistent(self, identifier: Node) -> Node: ...
+
+    def phrase_after(self, func: Global) -> Phrase | None:
+        """For a function that is called many times over, in nearly the same words."""
 
 
 class Machine:

@@ -12,7 +12,7 @@ import struct
 
 from .._errors import damaged, truncated
 from .._streaming.blobs import Blob
-from .machine import INLINE, MARGIN, WINDOW, Dialect, Machine
+from .machine import INLINE, MARGIN, WINDOW, Dialect, Machine, Phrase
 from .nodes import (
     Call,
     Dict,
@@ -26,13 +26,20 @@ _U16 = struct.Struct("<H").unpack_from
 _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from
 _F64 = struct.Struct(">d").unpack_from
+_PHRASE_STEPS = 14
 
 
 def parse(blob: Blob, start: int, dialect: Dialect) -> Pickle:
     """Read the pickle that begins at `start`."""
     parser = _Parser(blob, start, dialect)
     try:
-        return parser.run()
+        try:
+            return parser.run(by_phrases=True)
+        except KeyError:  # it may have asked for a memo slot that a phrase left out
+            if not parser.has_phrases:
+                raise
+        parser = _Parser(blob, start, dialect)
+        return parser.run(by_phrases=False)
     except (struct.error, EOFError):
         raise truncated("inside its pickle") from None
     except (IndexError, KeyError, ValueError):
@@ -40,12 +47,16 @@ def parse(blob: Blob, start: int, dialect: Dialect) -> Pickle:
 
 
 class _Parser(Machine):
-    def run(self) -> Pickle:
+    has_phrases = False
+
+    def run(self, by_phrases: bool) -> Pickle:
         """The opcodes of a tensor are inline, by frequency; `_other` has the rest."""
         memo, marks, stack, calls = self.memo, self.marks, self.stack, self.dialect.calls
         data, pos, refill, made, called_at = b"", 0, 0, 0, -2
         extra = 0  # steps charged to the opcodes that take more time or memory than the rest
         least = 0  # what the tensors and storages cost, even if made from few opcodes
+        frequent: Node = self  # a function whose calls `phrase` may read
+        phrase: Phrase | None = None
         value: Node
         try:
             for step in itertools.count():
@@ -57,9 +68,14 @@ class _Parser(Machine):
                 if code == 114:  # LONG_BINPUT
                     memo[_U32(data, pos)[0]] = stack[-1]
                     pos += 4
-                elif code == 104:  # BINGET
-                    stack.append(memo[data[pos]])
-                    pos += 1
+                elif code == 104 or code == 106:  # BINGET, LONG_BINGET
+                    value = memo[data[pos] if code == 104 else _U32(data, pos)[0]]
+                    pos += 1 if code == 104 else 4
+                    if value is frequent and phrase and (found := phrase(data, pos, memo)):
+                        (value, pos), called_at, self.has_phrases = found, step, True
+                        made += 2
+                        extra += _PHRASE_STEPS
+                    stack.append(value)
                 elif code == 75:  # BININT1
                     stack.append(data[pos])
                     pos += 1
@@ -71,6 +87,8 @@ class _Parser(Machine):
                     if type(func) is Global and func.full in calls:
                         value = calls[func.full](func, args)
                         least += 4 if value is None else 28
+                        if by_phrases and (found_phrase := self.dialect.phrase_after(func)):
+                            frequent, phrase = func, found_phrase
                     if value is None:
                         value = Call(func, args, op.REDUCE if code == 82 else op.NEWOBJ)
                     stack[-1], called_at = value, step
@@ -105,14 +123,13 @@ class _Parser(Machine):
                     stack.append(_U16(data, pos)[0])
                     pos += 2
                     extra += 1
-                elif code == 106:  # LONG_BINGET
-                    stack.append(memo[_U32(data, pos)[0]])
-                    pos += 4
                 elif code == 113:  # BINPUT
                     memo[data[pos]] = stack[-1]
                     pos += 1
                     extra += 1
                 elif code == 148:  # MEMOIZE
+                    if self.has_phrases:
+                        raise KeyError  # its slot depends on how many there are
                     memo[len(memo)] = stack[-1]
                     self.pickle.basic = False
                 elif code == 71:  # BINFLOAT

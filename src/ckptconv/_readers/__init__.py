@@ -70,8 +70,12 @@ def sniff(source: Source) -> formats.Format:
     return formats.SHARDED_PT if is_index_name(source.name) else formats.ZIP
 
 
+def new_context(files: Files, wanted: Wanted) -> Context:
+    return Context(files, limits.Budget(), _read_blob, wanted)
+
+
 def read_source(source: Source, files: Files, wanted: Wanted) -> tuple[Model, Context]:
-    context = Context(files, limits.Budget(), _read_blob, wanted)
+    context = new_context(files, wanted)
     found = source.open(files)
     result = _reader_for(found).read(found, context)
     if isinstance(result, Checkpoint):

@@ -12,8 +12,8 @@ from .._trees.source import HEAD_BYTES
 from . import foreign
 
 
-def read_json(blob: Blob, name: str) -> dict[str, Any]:
-    value = _parsed(blob, name)
+def read_json(blob: Blob, name: str, limit: int = limits.DIRECTORY_BYTES) -> dict[str, Any]:
+    value = _parsed(blob, name, limit)
     if not isinstance(value, dict):
         raise ReadError("damaged", f"{name} does not hold a JSON object. Download it again.")
     return value
@@ -22,7 +22,7 @@ def read_json(blob: Blob, name: str) -> dict[str, Any]:
 def json_or_none(blob: Blob | None) -> Any:
     """For a file that only informs the conversion, and is the model's own affair if it is bad."""
     try:
-        return blob and _parsed(blob, "")
+        return blob and _parsed(blob, "", limits.DIRECTORY_BYTES)
     except ReadError as error:
         if error.code in ("damaged", "not-a-checkpoint", "limit"):
             return None
@@ -34,9 +34,10 @@ def object_or_empty(blob: Blob | None) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _parsed(blob: Blob, name: str) -> Any:
-    data = blob.read_all(limits.DIRECTORY_BYTES, name)
-    if data.count(b"[") + data.count(b"{") > limits.PICKLE_OBJECTS // 2:
+def _parsed(blob: Blob, name: str, limit: int) -> Any:
+    data = blob.read_all(limit, name)
+    containers = data.count(b"[") + data.count(b"{")
+    if containers > limits.PICKLE_OBJECTS // 2 or data.count(b",") > limits.MODEL_TENSORS + 10_000:
         raise limits.exceeded(f"{name} has too many entries")
     try:
         value = json.loads(data)
@@ -47,9 +48,10 @@ def _parsed(blob: Blob, name: str) -> Any:
             "damaged", f"{name} is not valid JSON ({error}). Correct it, or download it again."
         ) from None
     level: list[Any] = [value] if isinstance(value, dict | list) else []
-    for _ in range(limits.JSON_DEPTH):  # json writes less deep than it reads
+    levels = limits.JSON_DEPTH if containers > limits.JSON_DEPTH else 0
+    for _ in range(levels):  # json writes less deep than it reads
         contents = (item.values() if isinstance(item, dict) else item for item in level)
         level = [item for items in contents for item in items if isinstance(item, dict | list)]
-    if level:
+    if levels and level:
         raise limits.exceeded(f"{name} nests more than {limits.JSON_DEPTH} levels deep")
     return value

@@ -13,7 +13,7 @@ from .._checkpoint.model import Model, Part, WeightsName
 from .._checkpoint.patterns import file_patterns
 from .._errors import ReadError, bad_option
 from .._streaming.blobs import Blob
-from .._tables import libraries
+from .._tables import libraries, limits
 from .._tables.formats import MODEL_FOLDER, SHARDED_PT, Format
 from .._trees.source import Input, is_index_name
 from .._trees.tree import Entry, Kind, Tree
@@ -152,11 +152,11 @@ class _Folder:
         if not weights.is_index:
             part = parts.read_part(blob, name, self._context, weights)
         else:
-            index = read_json(blob, name)
+            index = read_json(blob, name, limits.INDEX_BYTES)
             shards = sharded.shard_names(index, name)
             if others and (not any(map(self._tree.get, shards)) or _outranks(others[0], shards)):
                 return self._read_best(others)
-            part = sharded.read_shards(self._tree, name, index, weights, self._context)
+            part = sharded.read_shards(self._tree, name, index, shards, weights, self._context)
             for shard in shards:
                 self._rest.pop(shard, None)
         self._rest.pop(entry.name, None)

@@ -24,11 +24,12 @@ def naming(name: str) -> Iterator[None]:
 
 
 def read_part(blob: Blob, name: str, context: Context, weights: WeightsName | None = None) -> Part:
-    """Each has the limits to itself, and a whole model may have four times those."""
+    """Each has the limits to itself, and a whole model may have several times those."""
     budget = limits.Budget()
     with naming(name):
         checkpoint = context._replace(budget=budget).open_nested(blob)
-    context.budget.spend(steps=budget.steps // 4, objects=budget.objects // 4)
+    share = limits.MODEL_BUDGETS
+    context.budget.spend(steps=budget.steps // share, objects=budget.objects // share)
     return Part(checkpoint, None, name, weights, name.removeprefix("./"), blob, budget)
 
 

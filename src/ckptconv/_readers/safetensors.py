@@ -68,15 +68,21 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
+def has_too_many_entries(header: bytes) -> bool:
+    """A tensor has three containers, and a comma for each dimension and four more."""
+    most = limits.HEADER_TENSORS + 10
+    return header.count(b"[") + header.count(b"{") > 3 * most or header.count(b",") > 8 * most
+
+
 def _read_header(blob: Blob) -> tuple[dict[str, Any], int, int]:
     """With where the tensors' data starts and ends."""
     start = 8 + int.from_bytes(blob.read(0, 8), "little")
     if start > blob.size:
         raise truncated("inside its safetensors header")
-    if start > limits.DIRECTORY_BYTES:
-        raise limits.exceeded(f"its header is over {limits.DIRECTORY_BYTES // limits.MIB} MiB")
+    if start > limits.HEADER_BYTES:
+        raise limits.exceeded(f"its header is over {limits.HEADER_BYTES // limits.MIB} MiB")
     raw = blob.read(0, start)
-    if raw.count(b"[") + raw.count(b"{") > limits.PICKLE_OBJECTS // 2:
+    if has_too_many_entries(raw):
         raise limits.exceeded("its header has too many entries")
     try:
         header = json.loads(raw[8:], object_pairs_hook=_no_repeats)
@@ -90,25 +96,34 @@ def _read_header(blob: Blob) -> tuple[dict[str, Any], int, int]:
     return header, start, end
 
 
+def _first_of_its_kind(name: str, entry: dict[str, Any]) -> Tensor:
+    """The library has checked that every tensor's size follows from its dtype and shape."""
+    dtype, shape = BY_SAFETENSORS.get(entry["dtype"]), entry["shape"]
+    if dtype is None or (dtype is FLOAT4 and shape[-1] % 2):
+        raise unsupported(f"torch has no dtype for the {entry['dtype']} tensor {name}")
+    if len(shape) > limits.DIMENSIONS:
+        raise limits.exceeded(f"a tensor has more than {limits.DIMENSIONS} dimensions")
+    if dtype is FLOAT4:
+        shape[-1] //= 2  # torch counts the pairs
+    first, last = entry["data_offsets"]
+    return Tensor(Storage(dtype, last - first, "cpu"), 0, shape, row_major(shape))
+
+
 def read(found: Input, context: Context) -> Checkpoint:
     blob = found.blob
     header, start, end = _read_header(blob)
     metadata = header.pop(METADATA, None) or {}
     context.budget.spend(steps=len(header))
-    root = Dict()
+    root, firsts = Dict(), dict[tuple[object, ...], Tensor]()
+    source, start, checksum = blob.source, blob.offset + start, blob.checksum
     for name, entry in header.items():
-        if type(entry["dtype"]) is not str:  # the library takes {"F32": null} as well
+        if type(kind := entry["dtype"]) is not str:  # the library takes {"F32": null} as well
             raise damaged("its safetensors header is not valid")
-        dtype, shape = BY_SAFETENSORS.get(entry["dtype"]), entry["shape"]
-        if dtype is None or (dtype is FLOAT4 and shape[-1] % 2):
-            raise unsupported(f"torch has no dtype for the {entry['dtype']} tensor {name}")
-        if len(shape) > limits.DIMENSIONS:
-            raise limits.exceeded(f"a tensor has more than {limits.DIMENSIONS} dimensions")
-        if dtype is FLOAT4:
-            shape[-1] //= 2  # torch counts the pairs
-        first, last = entry["data_offsets"]
-        storage = Storage(dtype, last - first, "cpu", blob.slice(start + first, last - first))
-        root += name, Tensor(storage, 0, shape, row_major(shape))
+        if (first := firsts.get(key := (kind, *entry["shape"]))) is None:
+            first = firsts[key] = _first_of_its_kind(name, entry)
+        size = first.storage.size
+        data = Blob(source, start + entry["data_offsets"][0], size, checksum)
+        root += name, first.alike(Storage(first.dtype, size, "cpu", data))
     checkpoint = Checkpoint(SAFETENSORS, {"data": Pickle(root)}, metadata=metadata)
     if end < blob.size:
         checkpoint.wrapping.append("safetensors with trailing bytes")

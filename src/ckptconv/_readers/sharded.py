@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import posixpath
 from typing import Any
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.dialect import Context
 from .._checkpoint.model import Part, Shards, WeightsName
-from .._checkpoint.structure import entries, fields, tensor_in, values_of
+from .._checkpoint.structure import entries, tensor_in, values_of
+from .._checkpoint.tensors import Tensor
 from .._errors import ReadError
-from .._pickles.nodes import Dict, Pickle
+from .._pickles.nodes import Dict, Node, Pickle
+from .._streaming import activity
+from .._tables import limits
 from .._tables.formats import SAFETENSORS, ZIP
 from .._trees.tree import Tree
 from .layout import has_library_stem
@@ -27,7 +31,7 @@ def shard_names(index: dict[str, Any], name: str) -> list[str]:
     if not isinstance(weight_map, dict) or not weight_map:
         raise _invalid(f"{name} has no weight_map")
     for key, shard in weight_map.items():
-        if not isinstance(shard, str) or not shard:
+        if type(shard) is not str or not shard:
             raise _invalid(f"{name} gives no file name for {key}")
     shards = sorted(set(weight_map.values()))
     for shard in shards:
@@ -37,17 +41,34 @@ def shard_names(index: dict[str, Any], name: str) -> list[str]:
 
 
 def read_shards(
-    tree: Tree, name: str, index: dict[str, Any], weights: WeightsName, context: Context
+    tree: Tree,
+    name: str,
+    index: dict[str, Any],
+    names: list[str],
+    weights: WeightsName,
+    context: Context,
 ) -> Part:
-    names = shard_names(index, name)
+    """`names` are the shards'. The index's weight_map is used up, to make room for the tensors."""
     _check_index_fits(tree, name, names)
-    shards = Shards(name, index, SAFETENSORS, {})
-    checkpoint = _scan(tree, shards, names, context)
-    held = fields(checkpoint.root)
-    for key, shard in index["weight_map"].items():
-        if key not in held:
-            raise _invalid(f"{shard} lacks {key}, which {name} lists")
-    return Part(checkpoint, shards, name, weights, label=name)
+    unseen, index["weight_map"] = index["weight_map"], {}
+    shards = Shards(name, index, SAFETENSORS, len(unseen))
+    part = Part(Checkpoint(ZIP, {"data": Pickle(Dict())}), shards, name, weights, label=name)
+    part.budget = budget = limits.Budget()
+    owners: dict[str, str] = {}
+    for number, shard in enumerate(names, 1):
+        activity.note(f"Reading shard {number:,} of {len(names):,}")
+        held = _add_shard(part.checkpoint, shards, tree, shard, context)
+        for key in held:
+            if owners.setdefault(key, shard) != shard:
+                raise _invalid(f"{key} is in both {owners[key]} and {shard}")
+            unseen.pop(key, None)
+        if len(owners) > limits.MODEL_TENSORS:
+            raise limits.exceeded(f"its shards hold more than {limits.MODEL_TENSORS:,} tensors")
+        budget.names += sum(map(len, held))
+    budget.steps = len(owners)
+    for key, shard in unseen.items():
+        raise _invalid(f"{shard} lacks {key}, which {name} lists")
+    return part
 
 
 def _check_index_fits(tree: Tree, index_name: str, names: list[str]) -> None:
@@ -66,28 +87,27 @@ def _check_index_fits(tree: Tree, index_name: str, names: list[str]) -> None:
         )
 
 
-def _scan(tree: Tree, shards: Shards, names: list[str], context: Context) -> Checkpoint:
-    merged = Pickle(Dict())
-    checkpoint = Checkpoint(ZIP, {"data": merged})
-    owners: dict[str, str] = {}
-    for name in names:
-        if (entry := tree.get(name)) is None:
-            raise _invalid(f"the shard {name} is missing")
-        shard = read_part(entry.open(context.files), name, context).checkpoint
-        if shard.format is not SAFETENSORS:
-            shards.format = ZIP
-        checkpoint.metadata |= shard.metadata
-        merged.names |= shard.names
-        merged.basic &= shard.pickles["data"].basic and shard.format.weights_only.include_installed
-        checkpoint.wrapping += [f"{wrapping} ({name})" for wrapping in shard.wrapping]
-        checkpoint.remarks += [remark._replace(path=name) for remark in shard.remarks]
-        items = entries(shard.root)
-        held = values_of(items)
-        if items is None or len(held) * 2 != len(items):
-            raise _invalid(f"{name} is not a state dict")
-        for key, value in held.items():
-            if owners.setdefault(key, name) != name:
-                raise _invalid(f"{key} is in both {owners[key]} and {name}")
-            merged.root += key, value
-            shards.home[id(tensor_in(value))] = name
-    return checkpoint
+def _add_shard(
+    whole: Checkpoint, shards: Shards, tree: Tree, name: str, context: Context
+) -> dict[str, Node]:
+    """Returns what it holds. The rest of its graph is let go."""
+    if (entry := tree.get(name)) is None:
+        raise _invalid(f"the shard {name} is missing")
+    shard = read_part(entry.open(context.files), name, context).checkpoint
+    merged = whole.pickles["data"]
+    if shard.format is not SAFETENSORS:
+        shards.format = ZIP
+    whole.metadata |= shard.metadata
+    merged.names |= shard.names
+    merged.basic &= shard.pickles["data"].basic and shard.format.weights_only.include_installed
+    whole.wrapping += [f"{wrapping} ({name})" for wrapping in shard.wrapping]
+    whole.remarks += [remark._replace(path=name) for remark in shard.remarks]
+    items = entries(shard.root)
+    held = values_of(items)
+    if items is None or len(held) * 2 != len(items):
+        raise _invalid(f"{name} is not a state dict")
+    merged.root += itertools.chain.from_iterable(held.items())
+    for value in held.values():
+        if (tensor := value if type(value) is Tensor else tensor_in(value)) is not None:
+            tensor.shard = name
+    return held

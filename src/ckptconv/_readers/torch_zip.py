@@ -41,7 +41,7 @@ def read(members: dict[str, Blob], context: Context) -> Checkpoint:
 def _read_pickle(name: str, members: dict[str, Blob], big_endian: bool, context: Context) -> Pickle:
     table, source = StorageTable(), members[f"{name}.pkl"]
     source.verify()
-    pickle = TorchDialect(context, table).read(source)
+    pickle = TorchDialect(context, table, len(members)).read(source)
     for key, storage in table.storages.items():
         blob = members.get(f"{name}/{key}")
         if blob is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import threading
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from .._errors import ReadError
 from .._tables import limits
 
 crc32 = zlib_ng.crc32
+_SEEING = threading.Lock()
 
 
 def crc32_combine(first: int, second: int, second_size: int) -> int:
@@ -118,13 +120,15 @@ class Checksum:
         self.label = label
         self.tensor = ""  # the path of a tensor in it, once that is known
         self.passed = False
-        self.seen: dict[int, tuple[int, int]] = {}
+        self.seen: dict[int, tuple[int, int]] | None = None  # most are read in one piece
 
     def saw(self, offset: int, size: int, crc: int) -> None:
         if size == self.size:
             self._compare(crc)
         elif size:
-            self.seen[offset] = (size, crc)
+            with _SEEING:
+                self.seen = self.seen or {}
+                self.seen[offset] = (size, crc)
 
     def verify(self) -> None:
         """Read whatever no one has reported through `saw`, then compare."""
@@ -132,7 +136,7 @@ class Checksum:
             return
         crc, position, end = 0, self.offset, self.offset + self.size
         while position < end:
-            if position in self.seen:
+            if self.seen and position in self.seen:
                 size, part = self.seen[position]
                 crc = crc32_combine(crc, part, size)
             else:

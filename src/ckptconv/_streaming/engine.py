@@ -13,25 +13,27 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import IO, TYPE_CHECKING, TypeAlias
 
-from .._tables.dtypes import BFLOAT16, DType
-from .blobs import Checksum, crc32, crc32_combine
+from .._tables.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
+from . import small_casts
+from .blobs import Blob, Checksum, crc32, crc32_combine
+from .files import DiskFile
 from .recipe import Expanded
-from .sections import Gather, Late, Section, Stream, merge, row_major
+from .sections import SMALL, Columns, Gather, Late, Run, Section, Stats, Stream, merge, row_major
 
 if TYPE_CHECKING:
     from .kernels import Caster
     from .tiles import Box
 
 CHUNK = 1 << 20
-_SMALL = 1 << 17
 _THREADS = 4
 
 
 class _Worker:
     """One thread's buffers."""
 
-    def __init__(self, clamp: bool) -> None:
+    def __init__(self, clamp: bool, avoids_numpy: bool) -> None:
         self._clamp = clamp
+        self._avoids_numpy = avoids_numpy
         self._buffer = memoryview(b"")
 
     def buffer(self, size: int) -> memoryview:
@@ -44,6 +46,13 @@ class _Worker:
         from .kernels import Caster  # plain copies never import numpy
 
         return Caster(self._clamp)
+
+    def cast(
+        self, raw: bytes | memoryview, source: DType, target: DType, starts: Sequence[int] = (0,)
+    ) -> tuple[memoryview, Columns]:
+        is_simple = self._avoids_numpy and source is FLOAT64 and target is FLOAT32
+        result = small_casts.cast(raw, starts) if is_simple else None
+        return result or self.caster.cast(raw, source, target, starts)
 
 
 _Job: TypeAlias = Callable[[_Worker], None]
@@ -59,7 +68,7 @@ def write_sections(
 
     Fills in each stream's `stats`. `advance` is told of each amount written, and may raise.
     """
-    _Run(sections, file, clamp, advance).run()
+    _Writing(sections, file, clamp, advance).run()
 
 
 def _little_endian(data: bytes | memoryview, dtype: DType) -> memoryview:
@@ -68,7 +77,19 @@ def _little_endian(data: bytes | memoryview, dtype: DType) -> memoryview:
     return swapped(data, dtype).data
 
 
-class _Run:
+def _read_together(blobs: list[Blob]) -> list[bytes]:
+    """With one call where they lie close together in one file, as a zip's members do."""
+    if len(blobs) > 2 and type(file := blobs[-1].source) is DiskFile:
+        near = [blob for blob in blobs if blob.source is file]
+        start = min([blob.offset for blob in near])
+        end = max([blob.offset + blob.size for blob in near])
+        if len(near) == len(blobs) and end - start <= 4 * CHUNK:
+            span = file.read(start, end - start)
+            return [span[blob.offset - start : blob.offset - start + blob.size] for blob in blobs]
+    return [blob.source.read(blob.offset, blob.size) if blob.size else b"" for blob in blobs]
+
+
+class _Writing:
     def __init__(
         self,
         sections: Sequence[Section],
@@ -81,6 +102,9 @@ class _Run:
         self._clamp = clamp
         self._advance = advance
         self._wants_crc = any(isinstance(section, Late) for section in sections)
+        self._streams = [section for section in sections if isinstance(section, Stream)]
+        to_cast = sum([s.blob.size for s in self._streams if s.source is not s.target])
+        self._avoids_numpy = small_casts.is_worth_trying(to_cast)
         self._jobs = self._plan()
         self._queue_lock = threading.Lock()
         self._file_lock = threading.Lock()
@@ -90,7 +114,7 @@ class _Run:
         self._checksums: dict[Checksum, None] = {}
 
     def run(self) -> None:
-        large = sum(size for size in map(len, self._sections) if size > _SMALL)
+        large = sum([s.size for s in self._streams if s.size > SMALL and type(s) is not Run])
         count = min(_THREADS, os.cpu_count() or 1, 1 + large // (4 * CHUNK))
         helpers = [threading.Thread(target=self._work, daemon=True) for _ in range(count - 1)]
         try:
@@ -108,7 +132,7 @@ class _Run:
         self._finish()
 
     def _work(self) -> None:
-        worker = _Worker(self._clamp)
+        worker = _Worker(self._clamp, self._avoids_numpy)
         try:
             while not self._failures:
                 with self._queue_lock:
@@ -135,8 +159,8 @@ class _Run:
         batch: list[Section] = []
         start = offset = 0
         for section in self._sections:
-            size = len(section)
-            if isinstance(section, Stream) and (size > _SMALL or type(section) is Gather):
+            size = len(section) if isinstance(section, bytes) else section.size
+            if isinstance(section, Stream) and (size > SMALL or type(section) is not Stream):
                 if batch:
                     yield partial(self._batch, batch, start)
                 yield from self._split(section, offset)
@@ -153,6 +177,9 @@ class _Run:
     def _split(self, stream: Stream, offset: int) -> Iterator[_Job]:
         if stream.blob.checksum is not None:
             self._checksums[stream.blob.checksum] = None
+        if isinstance(stream, Run):
+            yield partial(self._run, stream, offset)
+            return
         if isinstance(stream, Gather):
             from .tiles import boxes, footprint
 
@@ -183,9 +210,9 @@ class _Run:
         is_quick = stream.target is BFLOAT16 and type(stream.blob.source) is Expanded
         if is_quick and (rounded := worker.caster.round_only(data)) is not None:
             return rounded
-        out, stats = worker.caster.cast(data, stream.source, stream.target)
+        out, columns = worker.cast(data, stream.source, stream.target)
         with self._queue_lock:
-            stream.stats = merge([stream.stats, *stats])
+            stream.stats = merge([stream.stats, *map(Stats, *columns)])
         return out
 
     def _chunk(self, stream: Stream, start: int, size: int, offset: int, worker: _Worker) -> None:
@@ -203,6 +230,15 @@ class _Run:
             self._chunk_crcs[stream].append((start, len(data), crc32(data) if crc is None else crc))
         self._write(offset + start, data)
 
+    def _run(self, run: Run, offset: int, worker: _Worker) -> None:
+        data = worker.buffer(run.blob.size)
+        run.blob.source.read_into(run.blob.offset, data)
+        if run.source is not run.target:
+            unit = run.source.unit
+            starts = [start // unit for start in run.starts]
+            data, run.measured = worker.cast(data, run.source, run.target, starts)
+        self._write(offset, data)
+
     def _tile(self, stream: Gather, box: Box, offset: int, worker: _Worker) -> None:
         from .tiles import read_box, runs
 
@@ -215,14 +251,12 @@ class _Run:
             self._write(offset + start * stream.target.size, data[number * run :][:run])
 
     def _batch(self, sections: list[Section], offset: int, worker: _Worker) -> None:
+        small = [section for section in sections if type(section) is Stream]
         done: dict[Stream, bytes | memoryview] = {}
         casts: dict[tuple[DType, DType], list[Stream]] = {}
         data: bytes | memoryview
-        for stream in sections:
-            if type(stream) is not Stream:
-                continue
+        for stream, data in zip(small, _read_together([s.blob for s in small]), strict=True):
             blob = stream.blob
-            data = blob.source.read(blob.offset, blob.size) if blob.size else b""
             if (checksum := blob.checksum) is not None:
                 checksum.saw(blob.offset, blob.size, crc32(data))
                 if not checksum.passed:
@@ -233,11 +267,12 @@ class _Run:
                 casts.setdefault((stream.source, stream.target), []).append(stream)
 
         for (source, target), streams in casts.items():
-            edges = [0, *itertools.accumulate(s.size // target.unit for s in streams)]
+            unit = target.unit
+            edges = [0, *itertools.accumulate([s.size // unit for s in streams])]
             raw = b"".join([done[stream] for stream in streams])
-            out, measured = worker.caster.cast(raw, source, target, edges[:-1])
+            out, measured = worker.cast(raw, source, target, edges[:-1])
             copy, at = bytes(out), 0
-            for stream, stats in zip(streams, measured, strict=True):
+            for stream, stats in zip(streams, map(Stats, *measured), strict=True):
                 stream.stats = stats
                 done[stream] = copy[at : at + stream.size]
                 at += stream.size

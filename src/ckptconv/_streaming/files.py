@@ -17,9 +17,11 @@ from typing import IO
 from .._errors import ReadError, WriteError, reason
 from .._tables.limits import MIB
 from .blobs import Blob
+from .sections import Stream
 
 _OPEN_PER_THREAD = 4  # an unzipped checkpoint has thousands of files; macOS allows 256 open
 _BUFFER = 8192
+_HELD_BYTES = 8 * MIB
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:
@@ -136,6 +138,7 @@ class Files:
         self.opened: list[DiskFile] = []
         self.sizes: dict[object, int] = {}  # of each file once, here or far away
         self.spool = _Spool()
+        self._held = 0
         self._handles: dict[int, dict[DiskFile, BufferedReader]] = {}
 
     def open(self, path: Path) -> Blob:
@@ -155,6 +158,12 @@ class Files:
     @property
     def size(self) -> int:
         return sum(self.sizes.values())
+
+    def kept(self, pieces: Iterable[bytes]) -> Iterator[bytes | Stream]:
+        """Text for the output. That of a very large model waits in the spool, not in memory."""
+        for piece in pieces:
+            self._held += len(piece)
+            yield piece if self._held <= _HELD_BYTES else Stream(self.spool.append([piece]))
 
     def handle(self, file: DiskFile) -> BufferedReader:
         """This thread's own handle on the file."""

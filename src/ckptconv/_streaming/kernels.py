@@ -13,11 +13,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._tables.dtypes import BCOMPLEX32, BFLOAT16, FLOAT16, FLOAT32, RANGES, DType
-from .sections import EXACT, Stats
+from .sections import NOTICEABLE, Columns
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 
-_NOTICEABLE = 2.0**-6  # no id or time is harmed by a smaller error
 _FLOAT8 = {  # mantissa bits, exponent bias, the codes for NaN
     "float8_e4m3fn": (3, 7, (0x7F, 0xFF)),
     "float8_e5m2": (2, 15, (0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF)),
@@ -108,14 +107,15 @@ class Caster:
 
     def cast(
         self, raw: Any, source: DType, target: DType, starts: Sequence[int] = (0,)
-    ) -> tuple[memoryview, list[Stats]]:
+    ) -> tuple[memoryview, Columns]:
         """Cast `raw`, measuring each non-empty segment. `starts` counts numbers, not bytes."""
         with np.errstate(all="ignore"):
             values = decode(raw, source)
             out, rounded, exact = self._round(values, target)
             if source.unit < target.unit:
-                nans = _nans(values, starts)
-                return out.view("u1").data, [Stats(nans=n) if n else EXACT for n in nans]
+                exactly, none = [0.0] * len(starts), [0] * len(starts)
+                columns = exactly, exactly, none, none, none, _nans(values, starts)
+                return out.view("u1").data, columns
 
             error = self._array("error", len(exact), exact.dtype.str)
             if rounded.dtype == exact.dtype:
@@ -131,16 +131,15 @@ class Caster:
                 overflow = _counts(self._settle(values, rounded, out, error, target), starts)
                 absolute = _peaks(error, starts, np.maximum, np.minimum)
                 worst = absolute.max()
-            if worst >= _NOTICEABLE:
+            if worst >= NOTICEABLE:
                 integers = _ruined(values, error != 0, starts)
 
             error /= exact  # zeros give NaN, which fmax passes over
             relative = np.fmax(_peaks(error, starts, np.fmax, np.fmin), 0)
             if relative.max() >= 1:
                 underflow = _counts((rounded == 0) & (error == -1), starts)
-        counts = overflow, underflow, integers, nans
-        stats = map(Stats, absolute.tolist(), relative.tolist(), *counts)
-        return out.view("u1").data, list(stats)
+        errors = absolute.tolist(), relative.tolist()
+        return out.view("u1").data, (*errors, overflow, underflow, integers, nans)
 
     def round_only(self, raw: Any) -> memoryview | None:
         """float32 to bfloat16, unmeasured. None if any result is not finite, which needs `cast`."""

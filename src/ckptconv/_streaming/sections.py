@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .._tables.dtypes import UINT8, DType
 from .blobs import Blob, crc32, crc32_combine
@@ -22,6 +22,9 @@ class Stats(NamedTuple):
 
 
 EXACT = Stats()
+NOTICEABLE = 2.0**-6  # no id or time is harmed by a smaller error
+Columns: TypeAlias = Sequence[Sequence[Any]]  # the fields of Stats, with a row for each tensor
+SMALL = 1 << 17  # the most bytes in a stream that is written together with its neighbours
 
 
 def merge(stats: Iterable[Stats]) -> Stats:
@@ -68,6 +71,23 @@ class Stream:
 
     def __len__(self) -> int:
         return self.size
+
+
+class Run(Stream):
+    """Small tensors that lie side by side, and share a cast. Each is measured on its own."""
+
+    __slots__ = ("measured", "starts")
+
+    def __init__(self, blob: Blob, source: DType, target: DType, starts: Sequence[int]) -> None:
+        super().__init__(blob, source, target)
+        self.starts = starts  # of each tensor, in bytes of the blob
+        self.measured: Columns = ()
+
+    def stats_of(self, n: int) -> Stats:
+        if not self.measured:
+            return EXACT
+        absolute, relative, overflow, underflow, integers, nans = self.measured
+        return Stats(absolute[n], relative[n], overflow[n], underflow[n], integers[n], nans[n])
 
 
 class Gather(Stream):

@@ -16,8 +16,13 @@ ALIASES = 64
 DIMENSIONS = 32
 NESTED_CONTAINERS = 4
 NESTED_PICKLES = 32
-ZIP_MEMBERS = 210_000  # about where a state dict meets PICKLE_STEPS, but found far sooner
+ZIP_MEMBERS = 400_000  # about where a state dict meets PICKLE_STEPS, but found far sooner
 DIRECTORY_BYTES = 32 * MIB
+HEADER_BYTES = 95 * MIB  # safetensors itself takes 100,000,000
+HEADER_TENSORS = 650_000
+INDEX_BYTES = 320 * MIB
+MODEL_TENSORS = 3_200_000
+MODEL_BUDGETS = 10  # how many files' worth of instructions and objects a whole model may have
 SCRIPT_BYTES = 32 * MIB
 STATE_DICT_NAMES = 500_000
 
@@ -35,6 +40,14 @@ def exceeded(what: str) -> ReadError:
     )
 
 
+def unreadable(what: str) -> ReadError:
+    return ReadError(
+        "limit",
+        f"The output would be past a safety limit, and could not be read again: {what}. Write it "
+        "as a folder of shards, with --max-shard-size, or leave some tensors out with --drop.",
+    )
+
+
 def check_growth(what: str, size: int, origin: int) -> None:
     if size > FREE_BYTES + GROWTH * origin:
         raise exceeded(f"{what} would grow from {origin:,} to {size:,} bytes or more")
@@ -47,6 +60,7 @@ class Budget:
         self.steps = 0
         self.objects = 0
         self.text = 0
+        self.names = 0  # the characters in the names of a sharded model's tensors
 
     def spend(self, steps: int = 0, objects: int = 0, text: int = 0) -> None:
         self.steps += steps

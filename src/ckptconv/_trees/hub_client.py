@@ -12,6 +12,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
 
 from .._errors import CheckpointError, ReadError, WriteError, reason
+from .._streaming import activity
 from .folder import names_in
 
 _SECONDS = 30
@@ -90,7 +91,7 @@ class Repository:
         if self._tell and why:
             self._tell(f"Downloading the whole of {name}, because {why}.")
         shown = self._tell is not None and self.sizes[name] > _WORTH_A_BAR
-        with self._explained(), _progress_bars(shown):
+        with self._explained(), _progress_bars(shown), activity.paused():
             path = hub.hf_hub_download(self.name, name, repo_type=self._kind, revision=self.commit)
         return Path(path)
 

@@ -29,10 +29,16 @@ def _directory(blob: Blob) -> tuple[list[zipfile.ZipInfo], int]:
         raise damaged(f"its zip directory is not valid ({error})") from None
 
 
-def read_zip(blob: Blob, files: Files) -> Tree:
-    infos, directory_start = _directory(blob)
-    if len(infos) > limits.ZIP_MEMBERS:
+def _check_count(members: int) -> None:
+    if members > limits.ZIP_MEMBERS:
         raise limits.exceeded(f"its archive has more than {limits.ZIP_MEMBERS:,} members")
+
+
+def read_zip(blob: Blob, files: Files) -> Tree:
+    tail = blob.read(max(blob.size - 98, 0), 98)  # the zip64 end records, if there are any
+    _check_count(int.from_bytes(tail[32:40], "little") if tail[:4] == b"PK\x06\x06" else 0)
+    infos, directory_start = _directory(blob)
+    _check_count(len(infos))
     infos.sort(key=lambda info: info.header_offset)
     if not infos or infos[0].header_offset:  # the directory found belongs to an embedded archive
         raise truncated("before its zip directory")

@@ -9,9 +9,15 @@ from collections.abc import Sequence
 from functools import partial
 
 from .._checkpoint.checkpoint import Archive, Checkpoint
+from .._checkpoint.dialect import TorchDialect
+from .._checkpoint.model import Wanted
+from .._errors import ReadError
 from .._pickles.nodes import Call, Node, Payload, Tuple
+from .._readers import new_context
+from .._readers.storage_ids import StorageTable
 from .._streaming.engine import write_sections
 from .._streaming.sections import Data, Stream
+from .._tables import limits
 from .._tables.formats import PICKLE, TORCHSCRIPT, ZIP
 from .tensor_pickler import TensorPickler
 from .writer import Contents, OutputFile
@@ -24,7 +30,10 @@ def plan_archive(checkpoint: Checkpoint, contents: Contents) -> OutputFile:
     members: list[tuple[str, Sequence[Data]]] = []
     for name, pickle in checkpoint.pickles.items():
         pickler = TensorPickler(file, name, partial(_embed, file, contents), nested=False)
-        members.append((f"{name}.pkl", pickler.write(pickle)))
+        sections = pickler.write(pickle)
+        if pickler.is_large:
+            _require_readable(sections, len(pickler.storages), contents)
+        members.append((f"{name}.pkl", sections))
         members += [(f"{name}/{key}", each.streams) for key, each in enumerate(pickler.storages)]
     members += [(name, [Stream(blob)]) for name, blob in checkpoint.members.items()]
     members.append(("byteorder", [b"little"]))
@@ -32,6 +41,17 @@ def plan_archive(checkpoint: Checkpoint, contents: Contents) -> OutputFile:
         members.append(("version", [b"3\n"]))
     file.sections = plan_zip(members)
     return file
+
+
+def _require_readable(sections: Sequence[Data], storages: int, contents: Contents) -> None:
+    """Only the parser knows what a pickle costs."""
+    blob = contents.files.spool.written(lambda to: write_sections(sections, to, clamp=False))
+    try:
+        TorchDialect(new_context(contents.files, Wanted()), StorageTable(), storages).read(blob)
+    except ReadError as error:
+        if error.code != "limit":
+            raise
+        raise limits.unreadable("its pickle would be too long") from None
 
 
 def plan_pickle(checkpoint: Checkpoint, contents: Contents) -> OutputFile:

@@ -7,41 +7,50 @@ import json
 import math
 import os
 import posixpath
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.model import Shards, WeightsName
 from .._checkpoint.structure import entries, tensor_in, values_of
+from .._checkpoint.tensors import Tensor
 from .._errors import bad_option
 from .._pickles.nodes import Dict, Node, Pickle
 from .._report import Snippet
+from .._streaming import activity
+from .._streaming.sections import size_of
+from .._tables import limits
 from .._tables.formats import SAFETENSORS, SHARDED_PT, SHARDED_SAFETENSORS, ZIP, Format
 from . import safetensors, torch_zip
 from .pickled import plan_archive
 from .storages import plan_storages
 from .writer import Contents, Loading, OutputFile, Writer, quoted
 
+_WEIGHT_MAP = '\n  "weight_map": {'
+
 
 def _size(node: Node) -> int:
-    tensor = tensor_in(node)
+    tensor = node if type(node) is Tensor else tensor_in(node)
     return math.prod(tensor.shape) * tensor.target.size if tensor else 0
 
 
-def _split(
-    held: dict[str, Node], shards: Shards | None, limit: int | None
-) -> list[dict[str, Node]]:
-    groups: dict[object, dict[str, Node]] = {}
+def _split(held: dict[str, Node], limit: int | None) -> list[Dict]:
+    """Without a limit, each tensor stays with those that it came with."""
+    groups: dict[object, Dict] = defaultdict(Dict)
     room = 0
     for name, node in held.items():
         key: object
         if limit is None:
-            key = shards.home.get(id(tensor_in(node))) if shards else None
+            tensor = node if type(node) is Tensor else tensor_in(node)
+            key = tensor.shard if tensor else ""
         else:
             if not groups or _size(node) > room:
-                groups[len(groups)], room = {}, limit
+                groups[len(groups)], room = Dict(), limit
             key, room = len(groups) - 1, room - _size(node)
-        groups.setdefault(key, {})[name] = node
+        groups[key] += name, node
     return list(groups.values())
 
 
@@ -59,39 +68,45 @@ def _plan(kind: Format, contents: Contents) -> list[OutputFile]:
     checkpoint, shards = contents.checkpoint, contents.part.shards
     if entries(checkpoint.root) is not checkpoint.root:
         raise bad_option("That selection is not a set of weights. Give -o a file's name.")
-    held = values_of(checkpoint.root)
-    if not held:
+    groups = _split(values_of(checkpoint.root), contents.options.max_shard_size)
+    if not groups:
         raise bad_option("No weights are left to write. Drop fewer of them.")
     if kind is not SAFETENSORS:
         plan_storages(contents.tensors, contents.reshaped)
-    groups = _split(held, shards, contents.options.max_shard_size)
     stem, suffix, index_name = _names(contents.part.weights, kind)
     files = []
-    weight_map: dict[str, str] = {}
     for number, group in enumerate(groups, 1):
-        file = _plan_shard(kind, group, contents)
-        file.name = f"{stem}-{number:05}-of-{len(groups):05}.{suffix}"
-        weight_map |= dict.fromkeys(group, posixpath.basename(file.name))
-        files.append(file)
-    index = _index(shards, weight_map, sum(map(_size, held.values())))
-    return [*files, OutputFile([json.dumps(index, indent=2).encode() + b"\n"], index_name)]
+        activity.note(f"Planning shard {number:,} of {len(groups):,}")
+        files.append(_plan_shard(kind, group, contents))
+        files[-1].name = f"{stem}-{number:05}-of-{len(groups):05}.{suffix}"
+    index = list(contents.files.kept(_index(shards, groups, files)))
+    if size_of(index) > limits.INDEX_BYTES:
+        raise limits.unreadable(f"its index would be over {limits.INDEX_BYTES // limits.MIB} MiB")
+    return [*files, OutputFile(index, index_name)]
 
 
-def _plan_shard(kind: Format, group: dict[str, Node], contents: Contents) -> OutputFile:
+def _plan_shard(kind: Format, group: Dict, contents: Contents) -> OutputFile:
     if kind is SAFETENSORS:
-        return safetensors.plan_file(group, contents.checkpoint.metadata)
-    root = Dict(node for pair in group.items() for node in pair)
-    shard = Checkpoint(ZIP, {"data": Pickle(root, 3)})
-    return plan_archive(shard, contents)
+        return safetensors.plan_file(values_of(group), contents)
+    return plan_archive(Checkpoint(ZIP, {"data": Pickle(group, 3)}), contents)
 
 
-def _index(shards: Shards | None, weight_map: dict[str, str], size: int) -> dict[str, Any]:
+def _index(shards: Shards | None, groups: list[Dict], files: list[OutputFile]) -> Iterator[bytes]:
+    """As `json.dumps(indent=2)` would write it, but a shard at a time."""
     index: dict[str, Any] = dict(shards.index) if shards else {}
     metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
+    size = sum(sum(map(_size, group[1::2])) for group in groups)
     index["metadata"] = metadata | {"total_size": size}
-    if len(weight_map) < len(index.get("weight_map", ())):  # only the model's code can recount
+    if shards and sum(map(len, groups)) // 2 < shards.listed:  # only the model's code can recount
         index["metadata"].pop("total_parameters", None)
-    return index | {"weight_map": weight_map}
+    before, start, after = json.dumps(index | {"weight_map": {}}, indent=2).partition(_WEIGHT_MAP)
+    lead = before + start
+    for group, file in zip(groups, files, strict=True):
+        end = f": {json.dumps(posixpath.basename(file.name))}"
+        lines = f"{end},\n    ".join(map(encode_basestring_ascii, group[::2]))
+        yield f"{lead}\n    {lines}{end}".encode()
+        lead = ","
+    yield f"\n  {after}\n".encode()
 
 
 def _snippet(kind: Format, loading: Loading) -> Snippet:

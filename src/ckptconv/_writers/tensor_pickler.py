@@ -14,6 +14,7 @@ from .._pickles.emitter import MARK, REDUCE, Bytes, Code, emit, integer, text
 from .._pickles.nodes import Built, Call, Dict, Global, Node, Pickle, Tuple
 from .._readers import legacy
 from .._streaming.sections import Data, size_of
+from .._tables import limits
 from .._tables.dtypes import DType
 from .writer import OutputFile
 
@@ -34,6 +35,7 @@ class TensorPickler:
         self, file: OutputFile, name: str, embed: Callable[[Archive], Node], nested: bool
     ) -> None:
         self.storages: list[OutputStorage] = []
+        self.is_large = False  # whether what it wrote could be past the limits on reading
         self._file = file
         self._tensors = file.tensors[name] = []
         self._embed = embed
@@ -47,6 +49,9 @@ class TensorPickler:
     def write(self, pickle: Pickle) -> list[Data]:
         emitted = emit(pickle.root, pickle.protocol, self)
         self._file.imports |= emitted.names
+        text_size = sum(len(section) for section in emitted.sections if type(section) is bytes)
+        self.is_large = 64 * emitted.pieces > limits.PICKLE_STEPS
+        self.is_large |= 4 * text_size > limits.PICKLE_TEXT_BYTES
         self._file.weights_only &= emitted.basic and are_allowed(emitted.names)
         return emitted.sections
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from .._errors import damaged
 from .._streaming.sections import Data, Late, Section, crc_of, size_of
+from .._tables import limits
 
 ZIP64_FROM = 0xFFFFFFFF
 _FULL = 0xFFFFFFFF
@@ -34,7 +35,7 @@ class _Entry(Late):
         self.name = name
         self.data = data
         self.offset = offset
-        self.length = length = size_of(data)
+        self.length = length = len(data[0]) if len(data) == 1 else size_of(data)
         self.crc: int | None = None
         extra = _zip64(length, length) if length >= ZIP64_FROM else b""
         size = _LOCAL.size + len(name) + len(extra) + 4
@@ -70,7 +71,7 @@ class _Directory(Late):
 
     def __init__(self, entries: list[_Entry]) -> None:
         self.entries = entries
-        self.size = sum(_CENTRAL.size + len(e.name) + len(e.central_extra()) for e in entries)
+        self.size = sum([_CENTRAL.size + len(e.name) + len(e.central_extra()) for e in entries])
 
     def make(self) -> bytes | None:
         if any(entry.crc is None for entry in self.entries):
@@ -92,6 +93,8 @@ def plan_zip(members: Iterable[tuple[str, Sequence[Data]]]) -> list[Section]:
         at += entry.size + entry.length
     directory = _Directory(entries)
     count, size = len(entries), directory.size
+    if count > limits.ZIP_MEMBERS or size > limits.DIRECTORY_BYTES - limits.MIB:
+        raise limits.unreadable(f"its archive would have {count:,} members")
     # Like torch's own writer, always give the zip64 end records.
     end = struct.pack("<4sQHHIIQQQQ", b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, size, at)
     end += struct.pack("<4sIQI", b"PK\x06\x07", 0, at + size, 1)
