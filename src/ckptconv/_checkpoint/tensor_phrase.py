@@ -72,9 +72,9 @@ class _Kind:
 
 
 class TensorPhrase:
-    """A Phrase for one container's pickles. Each spells a storage's key, so it has `most` at most.
+    """A Phrase for the pickles of one container, which has at `most` so many storages.
 
-    Any more are left to the parser, which charges them in full.
+    A writer spells each one's key once. More phrases than that are charged dearly, and not read.
     """
 
     def __init__(self, persistent: Callable[[Node], Node], budget: Budget, most: int) -> None:
@@ -84,10 +84,12 @@ class TensorPhrase:
         self._kinds: dict[object, _Kind] = {}
 
     def read(self, data: bytes, pos: int, memo: dict[int, Node]) -> tuple[Node, int] | None:
-        match = _pattern().match(data, pos) if self._left else None
-        if match is None or match[2][0] != len(match[3]):
+        if (match := _pattern().match(data, pos)) is None or match[2][0] != len(match[3]):
             return None
         self._left -= 1
+        if self._left < 0:
+            self._budget.spend(steps=100)
+            return None
         kind = self._kinds.get(spelled := match.group(*_SHARED)) or self._new_kind(spelled)
         slots = array("I", b"".join(filter(None, match.group(*_SLOTS))))
         if len(set(slots)) < len(slots) or not memo.keys().isdisjoint(slots):

@@ -56,6 +56,8 @@ _BY_LINE: dict[bytes, Callable[[bytes], Node]] = {
     op.STRING: lambda line: Py2Str(codecs.escape_decode(line[1:-1])[0]),
     op.UNICODE: lambda line: line.decode("raw-unicode-escape"),
 }
+_TEXTUAL = {*_BY_LINE, op.GET, op.PUT, op.PERSID}
+_FILLERS: dict[bytes, type[list[Node]]] = {op.SETITEMS: Dict, op.APPENDS: list, op.ADDITEMS: Set}
 _MARKED: dict[bytes, type[list[Node]]] = {op.LIST: list, op.DICT: Dict, op.FROZENSET: FrozenSet}
 
 
@@ -99,6 +101,9 @@ class Machine:
             self.dialect.budget.spend(text=3 * len(value))
         return value
 
+    def _wide(self, encoded: bytes) -> Node:
+        return self._charged(encoded.decode("utf-8", "surrogatepass"))
+
     def _spend(self, pos: int, steps: int, made: int) -> None:
         objects = made + len(self.memo) + len(self.marks)
         text = min(pos, len(self.data))
@@ -128,12 +133,14 @@ class Machine:
             self.pickle.basic = False
         if code in _SIZED:
             return self._sized(*_SIZED[code], pos)
-        if code in (op.SETITEMS, op.APPENDS, op.ADDITEMS):
-            items = self._pop_mark()
-            kind = Dict if code == op.SETITEMS else list if code == op.APPENDS else Set
-            self._fill(kind(items))
+        if code in _TEXTUAL:
+            return self._textual(code, pos)
+        if code in _FILLERS:
+            self._fill(_FILLERS[code](self._pop_mark()))
         elif code == op.BUILD:
             self._fill(State([stack.pop()]))
+        elif code == op.DUP:
+            stack.append(stack[-1])
         elif code == op.APPEND:
             self._fill([stack.pop()])
         elif code == op.SETITEM:
@@ -178,17 +185,13 @@ class Machine:
                 self._discard(node, pos, just_called or getattr(node, "kwargs", None) is not None)
         elif code in (op.POP, op.POP_MARK):
             self.pickle.discarded += [n for n in self._pop_mark() if isinstance(n, Built)]
-        elif code == op.DUP:
-            stack.append(stack[-1])
+        elif code in (op.EXT1, op.EXT2, op.EXT4, op.NEXT_BUFFER, op.READONLY_BUFFER):
+            raise unsupported("its pickle refers to extension codes or buffers outside the file")
         else:
-            return self._textual(code, pos)
+            raise ValueError
         return pos
 
     def _textual(self, code: bytes, pos: int) -> int:
-        if code in (op.EXT1, op.EXT2, op.EXT4, op.NEXT_BUFFER, op.READONLY_BUFFER):
-            raise unsupported("its pickle refers to extension codes or buffers outside the file")
-        if code not in (*_BY_LINE, op.GET, op.PUT, op.PERSID):
-            raise ValueError
         line, pos = self._line(pos)
         self.dialect.budget.spend(steps=8)
         if code == op.GET:
