@@ -103,6 +103,25 @@ REPAIRABLE = {
         weight.square().sum().backward()
         show(weight.grad)
     """,
+    "a mask left behind": """
+        attend, q = nn.functional.scaled_dot_product_attention, torch.rand(1, 2, 3, 4).to("mps")
+        mask, layer = torch.ones(3, 3).tril(), nn.MultiheadAttention(4, 2).to("mps")
+        show(attend(q, q, q, attn_mask=mask))  # mixed-devices: show(attend(q, q, q, attn_mask=mask.to("mps")))
+        show(attend(q, q, q, mask.bool()))  # mixed-devices: show(attend(q, q, q, mask.bool().to("mps")))
+        x, how = q[0, 0], {"need_weights": False, "attn_mask": mask}  # fix: x, how = q[0, 0], {"need_weights": False, "attn_mask": mask.to("mps")}
+        show(layer(x, x, x, **how)[0])  # mixed-devices: show(layer(x, x, x, **how)[0])
+    """,
+    "a gradient left behind": """
+        w, ones = torch.rand(3).to("mps").requires_grad_(), torch.ones(3)
+        (g,) = torch.autograd.grad(w * w, w, ones)  # mixed-devices: (g,) = torch.autograd.grad(w * w, w, ones.to("mps"))
+        (w * w).backward(ones)  # mixed-devices: (w * w).backward(ones.to("mps"))
+        (w * w).sum().backward(torch.tensor(2.0))
+        show(g + w.grad + w)
+    """,
+    "numbers that are joined": """
+        loss = torch.rand(2).to("mps").sum()
+        show(torch.stack([loss, torch.tensor(1.0)]))  # mixed-devices: show(torch.stack([loss, torch.tensor(1.0).to("mps")]))
+    """,
     "a thread": """
         def work():
             show(torch.ones(2).to("mps").numpy())  # numpy: show(torch.ones(2).to("mps").cpu().numpy())
@@ -124,6 +143,30 @@ REPAIRABLE = {
         y = x.cuda()  # cuda: y = x.to("mps", copy=True)
         y += 1
         show(x, y)
+    """,
+    "a move to where it is already": """
+        x = torch.ones(2).cuda()  # cuda: x = torch.ones(2).to("mps")
+        queue, kept = torch.zeros_like(x), []
+        queue.to(x.device)[:] = x
+        (queue * 1).to(x).add_(1)
+        queue.cuda().add_(1)  # cuda: queue.add_(1)
+        w = nn.Parameter(x * 3).cuda()  # cuda: w = nn.Parameter(x * 3)
+        (w * w).sum().backward()
+        w.grad.cuda().mul_(2)  # cuda: w.grad.mul_(2)
+        kept.append(queue.cpu().numpy())  # fix: kept.append(queue.cpu().numpy().copy())
+        queue += 1
+        show(queue, kept[0], w.grad)
+    """,
+    "CUDA's settings": """
+        torch.set_default_device("cuda")  # cuda: torch.set_default_device("mps")
+        x = torch.ones(2) + torch.arange(2)
+        torch.set_default_device(None)
+        with torch.cuda.device(0):  # cuda: if True:
+            x += torch.ones(2, pin_memory=True).to(x.device)  # fix: x += 1
+        state = torch.cuda.get_rng_state()  # cuda: state = torch.get_rng_state()
+        torch.cuda.set_rng_state(state)  # cuda: torch.set_rng_state(state)
+        torch.cuda.memory_summary()  # cuda: pass
+        show(x)
     """,
     "a float64 file": """
         w = torch.rand(2, dtype=torch.float64)

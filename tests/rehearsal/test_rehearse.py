@@ -89,6 +89,26 @@ def test_a_probe_gets_the_error_that_it_expects():
     assert [(f.code, f.severity) for f in result.findings] == [("float64", "warning")]
 
 
+@pytest.mark.parametrize(
+    ("handler", "is_a_probe"),
+    [
+        ("if 'float64' not in str(error): raise", True),
+        ("if 'out of memory' in str(error): torch.cuda.empty_cache()", False),
+        ("if len(x) == 1: raise", False),
+        ("__import__('traceback').print_exc()", False),
+    ],
+)
+def test_a_handler_that_is_not_there_for_this_error_excuses_nothing(handler, is_a_probe):
+    result = play(f"""
+        x = torch.ones(1).to("mps")
+        try:
+            x = x.double()
+        except Exception as error:
+            {handler}
+    """)[0]
+    assert (result.ready, len(result.findings)) == (is_a_probe, 1)
+
+
 def test_a_program_that_stays_on_the_cpu_is_not_ready():
     result = play("torch.ones(1).to('cuda' if torch.cuda.is_available() else 'cpu')")[0]
     (finding,) = result.findings
@@ -112,6 +132,7 @@ def test_a_block_leaves_torch_as_it_was_even_after_an_error():
     with pytest.raises(KeyError), ckptconv.rehearse() as rehearsal:
         x = torch.ones(2).to("mps")
         x.double()
+        torch.set_default_device("mps")
         raise KeyError
     assert [f.code for f in rehearsal.findings] == ["float64"] and not rehearsal.ready
     for owner, names in zip(owners, before, strict=True):

@@ -1,5 +1,7 @@
 """A repaired program gives the numbers of its corrected form. What is not certain is left."""
 
+from unittest import mock
+
 import pytest
 import torch
 from small_programs import (
@@ -36,7 +38,7 @@ def test_on_an_apple_gpu(name):
     assert numbers(done.stdout) == pytest.approx(plain_numbers(ALL[name]), abs=1e-3)
 
 
-@pytest.mark.parametrize("name", ["CUDA throughout", "a move is a copy"])
+@pytest.mark.parametrize("name", [name for name in ALL if "# cuda" in ALL[name]])
 def test_the_cpu_can_stand_in_for_cuda(name):
     result, printed, _ = play(ALL[name], rehearses=False, repair_for="cpu")
     assert places(result.repairs) == marks(ALL[name])
@@ -52,6 +54,34 @@ def test_on_the_cpu_a_cuda_device_says_that_it_is_the_cpu():
     """
     result, printed, _ = play(text, rehearses=False, repair_for="cpu")
     assert printed == "cpu 0.0\n" and len(result.repairs) == 2
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
+def test_seeding_cuda_seeds_the_device(device):
+    text = """
+        for _ in range(2):
+            torch.cuda.manual_seed_all(3)
+            print(torch.rand(1, device="cuda").item())
+    """
+    with mock.patch("small_programs.PREAMBLE", "import torch"):
+        printed = play(text, rehearses=device == "mps", repair_for=device)[1]
+    assert numbers(printed) == [torch.rand(1, generator=torch.manual_seed(3)).item()] * 2
+
+
+def test_seeding_cuda_does_not_disturb_a_seeded_cpu():
+    text = "torch.rand(1)\ntorch.cuda.manual_seed(0)\nshow(torch.rand(1))"
+    assert numbers(play(text, rehearses=False, repair_for="cpu")[1]) == plain_numbers(text)
+
+
+@pytest.mark.parametrize(("first", "dtype"), [("x.cuda()", "float32"), ("x", "float16")])
+def test_autocast_to_float16_stays_off_if_it_was_meant_for_cuda(first, dtype):
+    text = f"""
+        x = torch.ones(1, 1)
+        x = {first}
+        with torch.autocast(x.device.type, dtype=torch.float16):
+            print((x @ x).dtype)
+    """
+    assert play(text, rehearses=False, repair_for="cpu")[1] == f"torch.{dtype}\n"
 
 
 def test_float64_stays_on_the_cpu():

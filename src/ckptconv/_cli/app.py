@@ -330,7 +330,8 @@ def run(
 ) -> None:
     """Run a program written for CUDA, unedited (experimental).
 
-    It has not yet been tried on an Apple GPU. Run only code that you trust.
+    It has not yet been tried on an Apple GPU. The program really runs, and writes its files: run
+    only code that you trust.
 
     Exits with the program's own code, or 2 if the device is absent.
     """

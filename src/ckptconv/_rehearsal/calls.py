@@ -57,6 +57,16 @@ WITH_LENGTHS: Mapping[Function, tuple[int, ...]] = {  # where whole numbers may 
     torch.ctc_loss: (1, 2, 3),
     internals.PACK: (1,),
 }
+# These run the program's hooks. Each may be given a gradient for each output, by this keyword.
+GIVEN_GRADIENTS: Mapping[Function, str] = {
+    torch.autograd.backward: "grad_tensors",
+    torch.autograd.grad: "grad_outputs",
+}
+
+
+def getter(name: str) -> Any:
+    """What a mode is handed when the program reads this attribute of a tensor."""
+    return getattr(Tensor, name).__get__
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -108,6 +118,32 @@ def gathers(index: Any) -> bool:
         isinstance(i, list) or (getattr(i, "ndim", 0) and not isinstance(i, Tensor)) for i in items
     )
     return any(is_array) or any(t.dim() for t in index_tensors(index))
+
+
+def stray_gradients(func: Function, args: Args, kwargs: Keywords) -> list[Tensor]:
+    """Those given to one of GIVEN_GRADIENTS that are not on their output's device."""
+    outputs, gradients = (
+        each if isinstance(each, list | tuple) else [each]
+        for each in (args[0], kwargs.get(GIVEN_GRADIENTS[func]))
+    )
+    return [
+        gradient
+        for output, gradient in zip(outputs, gradients, strict=False)
+        if isinstance(output, Tensor) and isinstance(gradient, Tensor)
+        if gradient.dim() and gradient.is_mps != output.is_mps
+    ]
+
+
+def unpinned(kwargs: Keywords | None) -> Keywords:
+    """Pinned memory only makes a move faster, and asking for it needs a real GPU."""
+    if kwargs and "pin_memory" in kwargs:
+        return {key: value for key, value in kwargs.items() if key != "pin_memory"}
+    return kwargs or {}
+
+
+def with_cuda_for_a_number(args: Args, kwargs: Keywords) -> Args:
+    """To a program written for CUDA, `model.to(0)` and `torch.device(0)` mean the first card."""
+    return (f"cuda:{args[0]}",) if len(args) == 1 and type(args[0]) is int and not kwargs else args
 
 
 def device_type(device: Any) -> str:

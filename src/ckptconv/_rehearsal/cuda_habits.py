@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from .._tables.dtypes import BY_TENSOR_TYPE
-from . import faults
+from . import calls, faults
 from .faults import Fault
 from .patches import Patches, answer
 from .places import Owner, direct_caller
@@ -43,7 +43,8 @@ def answer_habits(patches: Patches, device: str, note: Callable[[Fault], None]) 
         "get_device_properties": answer(about),
         "get_device_capability": answer((0, 0)),  # so that nothing takes it for a recent card
         "mem_get_info": answer((about.total_memory, about.total_memory)),
-        "device": lambda *_, **__: nullcontext(),
+        "memory_summary": answer(""),
+        **_random_states(torch.mps if device == "mps" else torch),
     }
     for name, instead in answers.items():
         patches.wrap(torch.cuda, name, _noting(instead, note))
@@ -55,26 +56,43 @@ def answer_habits(patches: Patches, device: str, note: Callable[[Fault], None]) 
                 name, (), {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype}
             ),
         )
-    patches.wrap(
-        torch,
-        "set_default_tensor_type",
-        lambda original, kind: _set_default_type(original, kind, device, note),
-    )
+    patches.wrap(torch.cuda.device, "__init__", partial(_choose_no_card, note))
+    patches.wrap(torch, "set_default_tensor_type", _set_default_type)
+    patches.wrap(torch, "set_default_device", _set_default_device)
+
+
+def _random_states(owner: Any) -> dict[str, Callable[..., Any]]:
+    def set_state(new_state: torch.Tensor, *_: Any, **__: Any) -> None:
+        if len(new_state) == len(owner.get_rng_state()):  # one that CUDA saved fits nothing else
+            owner.set_rng_state(new_state)
+
+    return {
+        "get_rng_state": lambda *_, **__: owner.get_rng_state(),
+        "get_rng_state_all": lambda: [owner.get_rng_state()],
+        "set_rng_state": set_state,
+        "set_rng_state_all": lambda new_states: set_state(new_states[0]) if new_states else None,
+    }
 
 
 def _noting(instead: Callable[..., Any], note: Callable[[Fault], None]) -> Callable[..., Any]:
     def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        asks_nothing = (
-            args
-            and (args[0] == -1 or args[0] is None)
-            and original.__name__ in ("device", "set_device")
-        )
+        asks_nothing = original.__name__ == "set_device" and args == (-1,)
         if direct_caller() is Owner.TORCH or asks_nothing:
             return original(*args, **kwargs)
         note(faults.CUDA_CALL)
         return instead(*args, **kwargs)
 
     return wrapper
+
+
+def _choose_no_card(
+    note: Callable[[Fault], None], original: Callable[..., None], context: Any, device: Any
+) -> None:
+    """For `with torch.cuda.device(...)`, where -1 changes nothing."""
+    if direct_caller() is not Owner.TORCH and device != -1:
+        note(faults.CUDA_CALL)
+        device = -1
+    original(context, device)
 
 
 class _TensorType(type):
@@ -86,14 +104,18 @@ class _TensorType(type):
         return getattr(torch, cls.__name__)(*args).cuda()
 
 
-def _set_default_type(
-    original: Callable[..., Any], kind: Any, device: str, note: Callable[[Fault], None]
-) -> None:
+def _set_default_type(original: Callable[..., Any], kind: Any) -> None:
     name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
     if not name.startswith("torch.cuda."):
         torch.set_default_device(None)
         original(kind)
         return
-    note(faults.CUDA)
+    torch.set_default_device("cuda")
     torch.set_default_dtype(getattr(torch, name.rpartition(".")[2]).dtype)
-    torch.set_default_device(device)
+
+
+def _set_default_device(original: Callable[..., Any], device: Any) -> None:
+    """One tensor is made there, so that this line is named, and not each that makes a tensor."""
+    if device is not None and calls.device_type(device) in ("cuda", "cpu"):
+        device = torch.empty(0, dtype=torch.float32, device=device).device
+    original(device)

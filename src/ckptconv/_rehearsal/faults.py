@@ -52,6 +52,10 @@ LENGTHS = MIXED._replace(
     help="Pass lengths.cpu().",
     repair="The lengths were copied to the CPU.",
 )
+GRADIENT = MIXED._replace(
+    message="invalid gradient at index 0 - expected device mps:0 but got cpu",
+    help="Make the gradient that is passed in on its output's device, as torch.ones_like does.",
+)
 NUMPY = Fault(
     "numpy",
     TypeError,
@@ -84,6 +88,10 @@ FLOAT64_STORAGE = FLOAT64._replace(
 )
 CUDA_ASKED = CUDA._replace(
     help=f"Choose the device with {_DEVICE}.", repair="The program was told that CUDA is available."
+)
+HALF_AUTOCAST = CUDA._replace(
+    help="Turn autocast off unless the device is CUDA.",
+    repair="Autocast to float16 was left off, as CUDA's GradScaler is.",
 )
 GENERATOR = Fault(
     "generator-device",

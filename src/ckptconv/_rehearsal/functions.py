@@ -39,7 +39,7 @@ class Functions(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs = calls.unpinned(kwargs)
         if not self._stage.ledgers:  # in a thread that has outlived the rehearsal
             return func(*args, **kwargs)
         if (handler := _HANDLERS.get(func)) is not None:
@@ -116,7 +116,6 @@ class Functions(TorchFunctionMode):
             made = func(*args, **(kwargs | {"device": "cpu"}))
             return self._moved(made, target, None, {}, may_mark=func is torch.tensor)
         call = Call(func, args, kwargs | {"device": "cpu"})
-        call.kwargs.pop("pin_memory", None)
         generator = call.kwargs.pop("generator", None)
         call.func = (
             func if generator is None else lambda *a, **k: func(*a, **k, generator=generator)
@@ -221,7 +220,11 @@ class Functions(TorchFunctionMode):
             mark(gradient, mark_of(tensor))
         return gradient
 
-    def _gradients(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+    def _backward(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        with self:
+            strays = calls.stray_gradients(func, args, kwargs)
+        if strays:
+            self._stage.fault(faults.GRADIENT, made_at(strays[0]))
         with self:
             found = internals.redispatch_function(func, (), args, kwargs)
         pairs = zip(found, args[1], strict=True) if isinstance(found, tuple) else None
@@ -290,10 +293,6 @@ def _with_numbered_devices(_: Functions, func: Function, args: Args, kwargs: Key
     return func(*first, *args[1:], **kwargs)
 
 
-def _getter(name: str) -> Any:
-    return getattr(Tensor, name).__get__
-
-
 _HANDLERS: dict[Any, Callable[[Functions, Function, Args, Keywords], Any]] = {
     **dict.fromkeys(calls.MOVES, Functions._move),
     **dict.fromkeys((Tensor.new, Tensor.new_tensor), Functions._make_like_self),
@@ -303,11 +302,11 @@ _HANDLERS: dict[Any, Callable[[Functions, Function, Args, Keywords], Any]] = {
     **dict.fromkeys((torch.device, internals.parse_to), _with_numbered_devices),
     Tensor.numpy: Functions._numpy,
     Tensor.__deepcopy__: Functions._copy,
-    torch.autograd.grad: Functions._gradients,
-    _getter("grad"): Functions._gradient,
-    _getter("device"): lambda _, __, args, ___: _device_of(args[0]),
-    _getter("is_mps"): lambda _, __, args, ___: _device_of(args[0]) is DEVICE,
-    _getter("is_cpu"): lambda _, __, args, ___: _device_of(args[0]).type == "cpu",
+    **dict.fromkeys(calls.GIVEN_GRADIENTS, Functions._backward),
+    calls.getter("grad"): Functions._gradient,
+    calls.getter("device"): lambda _, __, args, ___: _device_of(args[0]),
+    calls.getter("is_mps"): lambda _, __, args, ___: _device_of(args[0]) is DEVICE,
+    calls.getter("is_cpu"): lambda _, __, args, ___: _device_of(args[0]).type == "cpu",
     Tensor.get_device: lambda _, func, args, __: 0 if on_mps(args[0]) else func(*args),
     Tensor.pin_memory: lambda _, __, args, ___: args[0].clone(),
 }

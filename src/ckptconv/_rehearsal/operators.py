@@ -109,7 +109,9 @@ class Operators(internals.DispatchMode):
             strays = [tensor for tensor in strays if not any(tensor is index for index in indices)]
         written = [t for t in _written(op, args, kwargs) if any(t is stray for stray in strays)]
         strays = written or [tensor for tensor in strays if not calls.is_number(tensor, call.func)]
-        if not strays or (not any(t.dim() and on_cpu(t) for t in tensors_in(args)) and not written):
+        inputs = tensors_in((*args, *kwargs.values()))
+        meets_one = any(on_cpu(t) and not calls.is_number(t, call.func) for t in inputs)
+        if not strays or not (meets_one or written):
             return
         call.is_judged = call.is_mixed = True
         is_parameter = isinstance(strays[0], torch.nn.Parameter)

@@ -17,6 +17,7 @@ _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 _INSTALLED = {"site-packages", "dist-packages"}
 _HIDDEN_PACKAGES = ("torch", "ckptconv", "functorch")
 _SWALLOWERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
+_SURRENDERS = ("exit", "print_exc", "format_exc", "print_exception", ".exception")
 _own_packages: set[str] = set()
 
 
@@ -85,10 +86,11 @@ def direct_caller() -> Owner:
     return next(map(owner_of, callers), Owner.TORCH)
 
 
-def expects(place: Place, error: type[Exception]) -> bool:
+def expects(place: Place, error: type[Exception], message: str) -> bool:
     """Whether the line is a probe: the code around it is there to catch this very error.
 
-    A long `try` that catches everything is not one, nor is one that only gives up.
+    A long `try` that catches everything is not one, nor is one that gives up, or that looks for
+    another message, such as "out of memory".
     """
     names = {kind.__name__ for kind in error.__mro__}
     for node in _guards(place.file):
@@ -98,7 +100,7 @@ def expects(place: Place, error: type[Exception]) -> bool:
         statements = [n for n in inner if isinstance(n, ast.stmt)]
         if any(isinstance(n, ast.For | ast.While | ast.FunctionDef) for n in statements):
             continue
-        caught = names & _caught_by(node)
+        caught = names & _caught_by(node, message)
         if caught and len(statements) <= (8 if error.__name__ in caught else 3):
             return True
     return False
@@ -113,7 +115,7 @@ def _guards(file: str) -> list[ast.Try | ast.With]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Try | ast.With)]
 
 
-def _caught_by(node: ast.Try | ast.With) -> set[str]:
+def _caught_by(node: ast.Try | ast.With, message: str) -> set[str]:
     if isinstance(node, ast.With):
         calls = (item.context_expr for item in node.items)
         kinds: list[ast.expr] = [
@@ -122,10 +124,16 @@ def _caught_by(node: ast.Try | ast.With) -> set[str]:
             if isinstance(c, ast.Call) and ast.unparse(c.func).endswith(_SWALLOWERS)
         ]
     else:
-        handlers = (h for h in node.handlers if not _gives_up(h.body[-1]))
+        handlers = (h for h in node.handlers if _recovers(h, message))
         kinds = [handler.type or ast.Name("Exception") for handler in handlers]
     return {n.id for kind in kinds for n in ast.walk(kind) if isinstance(n, ast.Name)}
 
 
-def _gives_up(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Raise) or "exit(" in ast.unparse(statement)
+def _recovers(handler: ast.ExceptHandler, message: str) -> bool:
+    nodes = list(ast.walk(handler))
+    compared = (n.left for n in nodes if isinstance(n, ast.Compare))
+    if sought := [str(n.value).lower() for n in compared if isinstance(n, ast.Constant)]:
+        return any(text in message.lower() for text in sought)
+    called = (ast.unparse(n.func) for n in nodes if isinstance(n, ast.Call))
+    gives_up = any(name.endswith(_SURRENDERS) for name in called)
+    return not (gives_up or any(isinstance(n, ast.Raise) for n in nodes))

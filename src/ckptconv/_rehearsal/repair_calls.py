@@ -1,4 +1,4 @@
-"""Repairs each call that the program makes to torch."""
+"""Repairs each call that the program makes to torch, for MPS."""
 
 from __future__ import annotations
 
@@ -15,36 +15,26 @@ from . import calls, faults, internals
 from .calls import NARROWER, Args, Function, Keywords, tensors_in
 from .ledger import Ledger
 
-_RUN_THE_PROGRAM = (
-    Tensor.backward,
-    torch.autograd.backward,
-    torch.autograd.grad,
-)  # hooks, checkpoints
 _OPERATORS = {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "truediv": "div"}
 _OPERATORS |= {"floordiv": "floor_divide", "mod": "remainder", "contains": "eq"}
 # These write to their statistics, and neither their names nor their schemas say so.
 _WITH_STATISTICS = {"batch_norm": (3, 4), "instance_norm": (3, 4), "native_batch_norm": (3, 4)}
-_AS_IF_ON_A_GPU = "ckptconv_moved"
-_CUDA_ON_THE_CPU = torch.device("cpu")  # told from other such devices by its identity
 
 
 class RepairedCalls(TorchFunctionMode):
-    def __init__(self, device: str, ledger: Ledger) -> None:
-        self._device = device
+    def __init__(self, ledger: Ledger) -> None:
         self._note = ledger.add_repair
 
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs = calls.unpinned(kwargs)
         if type(func) is MethodWrapperType:  # such as .shape
             return func(*args, **kwargs)
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(self, func, args, kwargs)
         if (device := calls.named_device(func, kwargs)) is not None:
             return self._make(func, args, kwargs, device)
-        if self._device == "cpu":
-            return func(*args, **kwargs)
         given = tensors_in((*args, *kwargs.values()) if kwargs else args)
         if kwargs.get("dtype") in NARROWER and given and given[0].is_mps:
             kwargs = kwargs | {"dtype": self._narrowed(kwargs["dtype"])}
@@ -63,18 +53,16 @@ class RepairedCalls(TorchFunctionMode):
         return NARROWER.get(dtype, dtype)
 
     def _redirected(self, device: Any) -> Any:
-        is_a_gpu = device is _CUDA_ON_THE_CPU or (isinstance(device, int) and self._device == "cpu")
-        if is_a_gpu or calls.device_type(device) == "cuda":
+        if calls.device_type(device) == "cuda":
             self._note(faults.CUDA)
-            return self._device
+            return "mps"
         return device
 
     def _make(self, func: Function, args: Args, kwargs: Keywords, asked: Any) -> Any:
         device = self._redirected(asked)
-        kwargs = {k: v for k, v in kwargs.items() if k != "pin_memory"} | {"device": device}
+        kwargs = kwargs | {"device": device}
         if calls.device_type(device) != "mps":
-            made = func(*args, **kwargs)
-            return made if device is asked else _set_apart(made, func in calls.FROM_DATA[1:])
+            return func(*args, **kwargs)
         if (dtype := kwargs.get("dtype") or _inferred_dtype(func, args)) in (*NARROWER, float):
             kwargs["dtype"] = self._narrowed(torch.float64 if dtype is float else dtype)
         return func(*args, **kwargs)
@@ -86,10 +74,6 @@ class RepairedCalls(TorchFunctionMode):
             return func(tensor)
         move = calls.move_in(func, args, kwargs, lambda other: other.device)
         device, dtype = self._redirected(move.device), move.dtype or tensor.dtype
-        if self._device == "cpu":
-            return _moved_on_the_cpu(
-                tensor, move._replace(device=device), device is not move.device
-            )
         is_for_mps = tensor.is_mps if device is None else calls.device_type(device) == "mps"
         if is_for_mps and dtype in NARROWER:
             dtype = self._narrowed(dtype)
@@ -132,8 +116,6 @@ class RepairedCalls(TorchFunctionMode):
 
     def _index(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         tensor, index, *value = args
-        if self._device == "cpu":
-            return func(*args)
         moved = [t for t in calls.index_tensors(index) if t.is_mps and tensor.is_cpu]
         fault = faults.INDICES if moved else faults.MIXED
         if value and isinstance(value[0], Tensor) and value[0].dim() and calls.gathers(index):
@@ -145,18 +127,14 @@ class RepairedCalls(TorchFunctionMode):
             func, args, kwargs, [args[1]] if args[1].is_mps else [], faults.LENGTHS
         )
 
-    def _parse(self, func: Function, args: Args, kwargs: Keywords) -> Any:
-        """On the CPU the device says so, or the program would pick a GPU's settings for it."""
-        if len(args) == 1 and type(args[0]) is int and not kwargs:
-            args = (f"cuda:{args[0]}",)  # `model.to(0)` and `torch.device(0)` mean the first GPU
-        result = func(*args, **kwargs)
-        device, *rest = (result,) if func is torch.device else result
-        is_for_cuda = getattr(device, "type", "") == "cuda" or any(
-            given is _CUDA_ON_THE_CPU for given in (*args, *kwargs.values())
+    def _backward(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        strays = calls.stray_gradients(func, args, kwargs)
+        return self._run_with(
+            lambda *_, **moved: self._inside(func, args, moved), (), kwargs, strays, faults.MIXED
         )
-        if self._device != "cpu" or not is_for_cuda:
-            return result
-        return _CUDA_ON_THE_CPU if func is torch.device else (_CUDA_ON_THE_CPU, *rest)
+
+    def _parse(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        return func(*calls.with_cuda_for_a_number(args, kwargs), **kwargs)
 
     def _numpy(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         if not args[0].is_mps or kwargs.get("force"):
@@ -219,32 +197,10 @@ def _written(func: Function, args: Args, kwargs: Keywords) -> list[Tensor] | Non
     return tensors_in([*(args[at] for at in positions), kwargs.get("out")])
 
 
-def _moved_on_the_cpu(tensor: Tensor, move: calls.Move, to_gpu: bool) -> Tensor:
-    """A move to or from a GPU copies. Without that, `y = x.cuda(); y += 1` would change x."""
-    is_moved = tensor.layout is torch.strided and getattr(
-        internals.storage_of(tensor), _AS_IF_ON_A_GPU, False
-    )
-    crosses = move.device is not None and to_gpu != is_moved and tensor.layout is torch.strided
-    options: Keywords = dict(move.options) | ({"copy": True} if crosses else {})
-    result = tensor.to(move.device, move.dtype, **options)
-    return _set_apart(result, False) if to_gpu or (is_moved and move.device is None) else result
-
-
-def _set_apart(tensor: Any, may_be_shared: bool) -> Any:
-    if isinstance(tensor, Tensor) and tensor.layout is torch.strided:
-        if (
-            may_be_shared
-            and not getattr(internals.storage_of(tensor), _AS_IF_ON_A_GPU, False)
-            and not tensor.requires_grad
-        ):
-            tensor = tensor.clone()
-        setattr(internals.storage_of(tensor), _AS_IF_ON_A_GPU, True)
-    return tensor
-
-
 _HANDLERS: dict[Any, Callable[[RepairedCalls, Function, Args, Keywords], Any]] = {
     **dict.fromkeys(calls.MOVES, RepairedCalls._move),
-    **dict.fromkeys(_RUN_THE_PROGRAM, RepairedCalls._inside),
+    **dict.fromkeys(calls.GIVEN_GRADIENTS, RepairedCalls._backward),
+    Tensor.backward: RepairedCalls._inside,
     **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), RepairedCalls._index),
     **dict.fromkeys((Tensor.numpy, Tensor.__array__), RepairedCalls._numpy),
     **dict.fromkeys((torch.device, internals.parse_to), RepairedCalls._parse),

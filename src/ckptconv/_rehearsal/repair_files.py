@@ -12,6 +12,7 @@ from . import calls, faults, internals
 from .ledger import Ledger
 from .loaded import tensors_inside
 from .patches import Patches
+from .repair_on_cpu import mark_as_moved
 
 
 def repair_files(patches: Patches, device: str, ledger: Ledger) -> None:
@@ -35,7 +36,10 @@ def repair_files(patches: Patches, device: str, ledger: Ledger) -> None:
         result = original(f, keep_on_cpu, *args, **kwargs)
         if any(kind != device for _, kind in bound.values()):
             ledger.add_repair(faults.CUDA_STORAGE)
-        if device == "mps" and _move_all(result, set(bound)):
+        if device == "cpu":
+            for storage, _ in bound.values():
+                mark_as_moved(storage)
+        elif _move_all(result, set(bound)):
             ledger.add_repair(faults.FLOAT64_STORAGE)
         return result
 

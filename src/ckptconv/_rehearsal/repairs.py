@@ -17,6 +17,7 @@ from .patches import Patches, answer
 from .places import Owner, direct_caller
 from .repair_calls import RepairedCalls
 from .repair_files import repair_files
+from .repair_on_cpu import CudaOnTheCpu
 
 
 @contextmanager
@@ -27,11 +28,15 @@ def repairing(device: str, ledger: Ledger) -> Iterator[None]:
         answer_habits(patches, device, ledger.add_repair)
         repair_files(patches, device, ledger)
         _redirect_generators(patches, device, ledger)
+        _redirect_seeds(patches, device)
+        _keep_half_autocast_off(patches, device, ledger)
         _note_fallbacks(patches, ledger)
         if device == "cpu":
             patches.set(torch.backends.mps, "is_available", answer(False))
             patches.set(torch.mps, "is_available", answer(False))
-        patches.in_every_thread(lambda: RepairedCalls(device, ledger))
+        patches.in_every_thread(
+            lambda: (CudaOnTheCpu if device == "cpu" else RepairedCalls)(ledger)
+        )
         yield
 
 
@@ -60,6 +65,44 @@ def _redirect_generators(patches: Patches, device: str, ledger: Ledger) -> None:
         return beneath(device)
 
     patches.set(torch, "Generator", generator_class(make))
+
+
+def _redirect_seeds(patches: Patches, device: str) -> None:
+    """On the CPU one generator serves both, and torch.manual_seed comes first."""
+    is_seeded = False
+
+    def seed_device(seed: int) -> None:
+        nonlocal is_seeded
+        if direct_caller() is Owner.TORCH:  # torch.manual_seed, which seeds every device
+            is_seeded = True
+        elif device == "mps":
+            torch.mps.manual_seed(int(seed))
+        elif not is_seeded:
+            torch.default_generator.manual_seed(int(seed))
+
+    patches.set_all(torch.cuda, dict.fromkeys(("manual_seed", "manual_seed_all"), seed_device))
+
+
+def _keep_half_autocast_off(patches: Patches, device: str, ledger: Ledger) -> None:
+    """`autocast(x.device.type)` would turn it on, and small gradients would vanish unscaled."""
+
+    def start(
+        original: Callable[..., None],
+        context: torch.autocast,
+        device_type: str,
+        dtype: torch.dtype | None = None,
+        enabled: bool = True,
+        cache_enabled: bool | None = None,
+    ) -> None:
+        is_half = (
+            device_type == device and (dtype or torch.get_autocast_dtype(device)) is torch.half
+        )
+        if enabled and is_half and any(entry.code == "cuda" for entry in ledger.entries):
+            ledger.add_repair(faults.HALF_AUTOCAST)
+            enabled = False
+        original(context, device_type, dtype, enabled, cache_enabled)
+
+    patches.wrap(torch.autocast, "__init__", start)
 
 
 def _note_fallbacks(patches: Patches, ledger: Ledger) -> None:

@@ -24,7 +24,7 @@ class Stage:
     def fault(self, fault: Fault, made: Place | None = None) -> None:
         """It returns, for the program to go on as if corrected, unless the program expects it."""
         place = places.place_of(places.outside_torch())
-        is_probe = places.expects(place, fault.error)
+        is_probe = places.expects(place, fault.error, fault.message)
         self.uses += fault.code == "cuda" and not is_probe
         for ledger in self.ledgers:
             ledger.add(fault, place, WARNING if is_probe else BLOCKER, made)

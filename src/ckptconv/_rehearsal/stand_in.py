@@ -39,6 +39,7 @@ def _install(patches: Patches) -> None:
     internals.import_compiler()
     _stages.append(stage)
     patches.callback(_stages.clear)
+    patches.callback(_restore_default_device, internals.default_device())
 
     def state() -> ThreadState:
         found: ThreadState = local.__dict__.setdefault("state", ThreadState())
@@ -82,6 +83,12 @@ def _install(patches: Patches) -> None:
     checks = getattr(*internals.CHECKPOINT_CHECKS) | {"default": lambda t: (t.shape, t.dtype)}
     patches.set(*internals.CHECKPOINT_CHECKS, checks)
     patches.in_every_thread(modes)
+
+
+def _restore_default_device(before: torch.device | None) -> None:
+    """With "mps" left as the default, no tensor could be made after the rehearsal."""
+    if internals.default_device() != before:
+        torch.set_default_device(before)
 
 
 def try_out() -> bool:

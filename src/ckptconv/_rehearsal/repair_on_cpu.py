@@ -1,0 +1,124 @@
+"""Lets the CPU stand in for CUDA.
+
+A move to or from a GPU copies, and programs rely on it: `y = x.cuda(); y += 1` leaves x alone. They
+also rely on no copy being made of what is there already. So each storage that would be on the GPU
+is marked, and so is whatever is made from it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import MethodWrapperType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from . import calls, faults, internals
+from .calls import Args, Function, Keywords, tensors_in
+from .ledger import Ledger
+
+# Both say that they are the CPU, or the program would pick a GPU's settings for it.
+# They are told from other such devices by their identity.
+_ASKED_FOR = torch.device("cpu")  # what torch.device("cuda") gives
+_OF_A_TENSOR = torch.device("cpu")  # the .device of a tensor that has been moved
+
+
+def mark_as_moved(storage: Any) -> None:
+    storage.ckptconv_moved = True
+
+
+def _is_moved(tensor: Tensor) -> bool:
+    return hasattr(internals.storage_of(tensor), "ckptconv_moved")
+
+
+def _device_of(tensor: Tensor) -> torch.device:
+    return _OF_A_TENSOR if _is_moved(tensor) else tensor.device
+
+
+def _marked(result: Any, given: list[Tensor]) -> Any:
+    """What shares its memory with an argument stays where that is."""
+    for storage in map(internals.storage_of, tensors_in([result])):
+        if storage is not None and all(storage is not internals.storage_of(t) for t in given):
+            mark_as_moved(storage)
+    return result
+
+
+class CudaOnTheCpu(TorchFunctionMode):
+    def __init__(self, ledger: Ledger) -> None:
+        self._note = ledger.add_repair
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Args = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = calls.unpinned(kwargs)
+        if (handler := _HANDLERS.get(func)) is not None:
+            return handler(self, func, args, kwargs)
+        if type(func) is MethodWrapperType:  # such as .shape
+            return func(*args, **kwargs)
+        if (device := calls.named_device(func, kwargs)) is not None:
+            return self._make(func, args, kwargs, device)
+        return _passing_marks_on(func(*args, **kwargs), args, kwargs)
+
+    def _is_the_gpu(self, device: Any) -> bool:
+        if device is _ASKED_FOR or isinstance(device, int) or calls.device_type(device) == "cuda":
+            self._note(faults.CUDA)
+            return True
+        return device is _OF_A_TENSOR
+
+    def _make(self, func: Function, args: Args, kwargs: Keywords, device: Any) -> Any:
+        to_gpu = self._is_the_gpu(device)
+        made = func(*args, **(kwargs | {"device": "cpu" if to_gpu else device}))
+        if func in (torch.as_tensor, torch.asarray) and to_gpu != _is_moved(made):  # may be shared
+            made = (
+                made.detach().clone().requires_grad_()
+                if kwargs.get("requires_grad")
+                else made.clone()
+            )
+        return _marked(made, []) if to_gpu else made
+
+    def _move(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        tensor = args[0]
+        if func is Tensor.type and len(args) == 1 and not kwargs:
+            return func(tensor)
+        move, was_moved = calls.move_in(func, args, kwargs, _device_of), _is_moved(tensor)
+        to_gpu = was_moved if move.device is None else self._is_the_gpu(move.device)
+        options = dict(move.options) | ({"copy": True} if to_gpu != was_moved else {})
+        result = tensor.to("cpu" if to_gpu else move.device, move.dtype, **options)
+        return _marked(result, []) if to_gpu else result
+
+    def _parse(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        result = func(*calls.with_cuda_for_a_number(args, kwargs), **kwargs)
+        device, *rest = (result,) if func is torch.device else result
+        ours = (d for d in (*args, *kwargs.values()) if d is _ASKED_FOR or d is _OF_A_TENSOR)
+        if args and isinstance(args[0], Tensor):
+            device = _device_of(args[0])
+        device = _ASKED_FOR if calls.device_type(device) == "cuda" else next(ours, device)
+        return device if func is torch.device else (device, *rest)
+
+    def _inside(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        with self:
+            result = internals.redispatch_function(func, (), args, kwargs)
+        return _passing_marks_on(result, args, kwargs)
+
+
+def _passing_marks_on(result: Any, args: Args, kwargs: Keywords) -> Any:
+    if not isinstance(result, Tensor | tuple | list):
+        return result
+    given = tensors_in((*args, *kwargs.values()) if kwargs else args)
+    return _marked(result, given) if any(map(_is_moved, given)) else result
+
+
+def _like_the_first(_: CudaOnTheCpu, func: Function, args: Args, kwargs: Keywords) -> Any:
+    return _passing_marks_on(func(*args, **kwargs), args[:1], {})
+
+
+_HANDLERS: dict[Any, Callable[[CudaOnTheCpu, Function, Args, Keywords], Any]] = {
+    **dict.fromkeys(calls.MOVES, CudaOnTheCpu._move),
+    **dict.fromkeys((Tensor.backward, *calls.GIVEN_GRADIENTS), CudaOnTheCpu._inside),
+    **dict.fromkeys((torch.device, internals.parse_to), CudaOnTheCpu._parse),
+    **dict.fromkeys((Tensor.__getitem__, calls.getter("grad")), _like_the_first),
+    calls.getter("device"): lambda _, __, args, ___: _device_of(args[0]),
+    Tensor.pin_memory: lambda _, __, args, ___: args[0],
+}
