@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import operator
-from pathlib import Path
 from typing import Any
 
 from .._checkpoint.checkpoint import Checkpoint, Remark
@@ -12,9 +11,7 @@ from .._checkpoint.dialect import Context
 from .._checkpoint.tensors import Storage, Tensor
 from .._errors import damaged, truncated, unsupported
 from .._pickles.nodes import Dict, Pickle
-from .._streaming.atomic import write_errors
 from .._streaming.blobs import Blob
-from .._streaming.files import DiskFile
 from .._streaming.sections import row_major
 from .._tables import limits
 from .._tables.dtypes import BY_SAFETENSORS, FLOAT4
@@ -30,35 +27,14 @@ def _matches(found: Input) -> bool:
     return head[4:8] == bytes(4) and any(head[:4]) and head[8:].lstrip()[:1] in (b"{", b"")
 
 
-def complaint(path: Path) -> str | None:
-    """What the safetensors library has against the file's header."""
-    from safetensors import SafetensorError, safe_open
+def _check_header(header: bytes) -> None:
+    from safetensors import SafetensorError, deserialize
 
     try:
-        with safe_open(str(path), "numpy"):
-            return None
+        deserialize(header)  # type: ignore[no-untyped-call]
     except SafetensorError as error:
-        return str(error)
-
-
-def _check_header(blob: Blob, header: bytes) -> None:
-    source = blob.source
-    direct = isinstance(source, DiskFile) and blob.size == source.status.st_size
-    if direct and isinstance(source, DiskFile) and str(source.path).isprintable():
-        try:
-            problem = complaint(source.path)
-        except OSError:
-            raise source.changed() from None
-    else:  # the library takes only paths. It checks the length last, and that has been done
-        import tempfile
-
-        with write_errors(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "header.safetensors")
-            path.write_bytes(header)
-            problem = complaint(path)
-        problem = None if "not fully covered" in (problem or "") else problem
-    if problem is not None:
-        raise damaged(f"safetensors rejects its header ({problem})")
+        if not str(error).endswith("not fully covered"):  # its last check, which we have made
+            raise damaged(f"safetensors rejects its header ({error})") from None
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -92,7 +68,7 @@ def _read_header(blob: Blob) -> tuple[dict[str, Any], int, int]:
             raise truncated("inside its tensor data")
     except (ValueError, LookupError, TypeError, RecursionError):
         raise damaged("its safetensors header is not valid") from None
-    _check_header(blob.slice(0, max(end, start)), raw)
+    _check_header(raw)
     return header, start, end
 
 

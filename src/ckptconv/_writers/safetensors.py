@@ -12,7 +12,7 @@ from pathlib import Path
 from .._checkpoint.structure import values_of
 from .._checkpoint.tensors import AnyTensor, Tensor
 from .._errors import OptionError, ReadError, WriteError
-from .._readers.safetensors import METADATA, complaint, has_too_many_entries
+from .._readers.safetensors import METADATA, has_too_many_entries
 from .._report import Snippet
 from .._streaming.blobs import NO_DATA
 from .._streaming.sections import SMALL, Gather, Run, Section, Stream
@@ -21,6 +21,7 @@ from .._tables.dtypes import FLOAT4, DType
 from .._tables.formats import SAFETENSORS
 from .writer import Contents, Loading, OutputFile, Writer, call, quoted
 
+_READ_WHOLE = 1 << 20  # up to here, that is quicker than safe_open, which imports numpy
 _json = functools.partial(json.dumps, ensure_ascii=False, separators=(",", ":"))
 
 
@@ -132,11 +133,18 @@ def _header(entries: list[str]) -> bytes:
 
 
 def _check_header(path: Path) -> None:
-    if (problem := complaint(path)) is not None:
+    from safetensors import SafetensorError, deserialize, safe_open
+
+    try:
+        if path.stat().st_size <= _READ_WHOLE:
+            deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
+        else:
+            with safe_open(str(path), "numpy"):
+                pass
+    except SafetensorError as error:
         raise WriteError(
-            "verify-failed",
-            f"safetensors rejects the output ({problem}). Write a .pt file instead.",
-        )
+            "verify-failed", f"safetensors rejects the output ({error}). Write a .pt file instead."
+        ) from None
 
 
 def _cannot_hold(tensor: AnyTensor) -> bool:
