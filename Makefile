@@ -76,8 +76,8 @@ bench-programs: $(INTEROP)/$(STAMP)
 	$(INTEROP)/bin/python benchmarks/programs.py $(BENCH_FLAGS)
 
 kernels: $(DEV)/$(STAMP) $(NEWEST)/$(STAMP)
-	$(DEV)/bin/python benchmarks/kernels.py
-	$(NEWEST)/bin/python benchmarks/kernels.py
+	$(DEV)/bin/python benchmarks/kernel_coverage.py
+	$(NEWEST)/bin/python benchmarks/kernel_coverage.py
 
 fuzz: $(DEV)/$(STAMP)
 	$(DEV)/bin/python -m pip install --quiet atheris
