@@ -164,9 +164,10 @@ REPAIRABLE = {
         with torch.cuda.device(0):  # cuda: if True:
             x += torch.ones(2, pin_memory=True).to(x.device)  # fix: x += 1
         state = torch.cuda.get_rng_state()  # cuda: state = torch.get_rng_state()
-        torch.cuda.set_rng_state(state)  # cuda: torch.set_rng_state(state)
+        torch.rand(1, device=x.device)
+        torch.cuda.set_rng_state(state)  # fix: torch.set_rng_state(state)
         torch.cuda.memory_summary()  # cuda: pass
-        show(x)
+        show(x, torch.rand(1, device=x.device))
     """,
     "a float64 file": """
         w = torch.rand(2, dtype=torch.float64)
@@ -178,6 +179,14 @@ REPAIRABLE = {
 }
 
 CORRECT = {
+    "calls to CUDA that do nothing without it": """
+        torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())
+        torch.cuda.set_rng_state_all([])
+        torch.cuda.set_rng_state(torch.get_rng_state())
+        torch.cuda.set_device(-2)
+        with torch.cuda.device(-2):
+            show(torch.rand(1).to("mps"))
+    """,
     "training": """
         layers = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(8, 2)
         model = nn.Sequential(*layers).to("mps")

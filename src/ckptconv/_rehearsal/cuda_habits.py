@@ -44,7 +44,7 @@ def answer_habits(patches: Patches, device: str, note: Callable[[Fault], None]) 
         "get_device_capability": answer((0, 0)),  # so that nothing takes it for a recent card
         "mem_get_info": answer((about.total_memory, about.total_memory)),
         "memory_summary": answer(""),
-        **_random_states(torch.mps if device == "mps" else torch),
+        "get_rng_state": lambda *_, **__: (torch.mps if device == "mps" else torch).get_rng_state(),
     }
     for name, instead in answers.items():
         patches.wrap(torch.cuda, name, _noting(instead, note))
@@ -61,22 +61,9 @@ def answer_habits(patches: Patches, device: str, note: Callable[[Fault], None]) 
     patches.wrap(torch, "set_default_device", _set_default_device)
 
 
-def _random_states(owner: Any) -> dict[str, Callable[..., Any]]:
-    def set_state(new_state: torch.Tensor, *_: Any, **__: Any) -> None:
-        if len(new_state) == len(owner.get_rng_state()):  # one that CUDA saved fits nothing else
-            owner.set_rng_state(new_state)
-
-    return {
-        "get_rng_state": lambda *_, **__: owner.get_rng_state(),
-        "get_rng_state_all": lambda: [owner.get_rng_state()],
-        "set_rng_state": set_state,
-        "set_rng_state_all": lambda new_states: set_state(new_states[0]) if new_states else None,
-    }
-
-
 def _noting(instead: Callable[..., Any], note: Callable[[Fault], None]) -> Callable[..., Any]:
     def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        asks_nothing = original.__name__ == "set_device" and args == (-1,)
+        asks_nothing = original.__name__ == "set_device" and args and _is_no_card(args[0])
         if direct_caller() is Owner.TORCH or asks_nothing:
             return original(*args, **kwargs)
         note(faults.CUDA_CALL)
@@ -85,11 +72,15 @@ def _noting(instead: Callable[..., Any], note: Callable[[Fault], None]) -> Calla
     return wrapper
 
 
+def _is_no_card(device: Any) -> bool:
+    return isinstance(device, int) and device < 0
+
+
 def _choose_no_card(
     note: Callable[[Fault], None], original: Callable[..., None], context: Any, device: Any
 ) -> None:
     """For `with torch.cuda.device(...)`, where -1 changes nothing."""
-    if direct_caller() is not Owner.TORCH and device != -1:
+    if direct_caller() is not Owner.TORCH and not _is_no_card(device):
         note(faults.CUDA_CALL)
         device = -1
     original(context, device)

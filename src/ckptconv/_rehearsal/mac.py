@@ -144,6 +144,9 @@ def _withhold_cuda(patches: Patches, stage: Stage) -> None:
     for name, kind in {"Event": _Event, "Stream": _Stream}.items():
         patches.set(torch.cuda, name, type(name, (kind,), {"__init__": noted(kind.__init__)}))
     patches.set(torch.cuda, "stream", _Stream)
+    # These do nothing on a Mac, and raise nothing.
+    patches.set(torch.cuda, "get_rng_state_all", lambda: [])
+    patches.set_all(torch.cuda, dict.fromkeys(("set_rng_state", "set_rng_state_all"), answer()))
     patches.set(*internals.CUDA_START, start)
     patches.set(torch.backends.cuda, "is_built", answer(False))
     patches.set(torch.version, "cuda", None)

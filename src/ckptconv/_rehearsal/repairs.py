@@ -29,6 +29,7 @@ def repairing(device: str, ledger: Ledger) -> Iterator[None]:
         repair_files(patches, device, ledger)
         _redirect_generators(patches, device, ledger)
         _redirect_seeds(patches, device)
+        _redirect_random_states(patches, device)
         _keep_half_autocast_off(patches, device, ledger)
         _note_fallbacks(patches, ledger)
         if device == "cpu":
@@ -81,6 +82,22 @@ def _redirect_seeds(patches: Patches, device: str) -> None:
             torch.default_generator.manual_seed(int(seed))
 
     patches.set_all(torch.cuda, dict.fromkeys(("manual_seed", "manual_seed_all"), seed_device))
+
+
+def _redirect_random_states(patches: Patches, device: str) -> None:
+    """Without CUDA these would do nothing, and a program could not replay its random numbers."""
+    owner: Any = torch.mps if device == "mps" else torch
+
+    def set_state(new_state: torch.Tensor, *_: Any, **__: Any) -> None:
+        if len(new_state) == len(owner.get_rng_state()):  # one that CUDA saved fits nothing else
+            owner.set_rng_state(new_state)
+
+    answers = {
+        "set_rng_state": set_state,
+        "get_rng_state_all": lambda: [owner.get_rng_state()],
+        "set_rng_state_all": lambda new_states: set_state(new_states[0]) if new_states else None,
+    }
+    patches.set_all(torch.cuda, answers)
 
 
 def _keep_half_autocast_off(patches: Patches, device: str, ledger: Ledger) -> None:
