@@ -1,38 +1,53 @@
 """What `rehearse` and `run` add to a program's time, from runs in turn. Prints Markdown."""
 
 import argparse
-import statistics
+import os
 import subprocess
 import sys
+import tempfile
+from contextlib import ExitStack
 from pathlib import Path
+from typing import IO
+
+from timing import Costs, ratio
 
 PROGRAM = Path(__file__).with_name("generate.py")
 OURS = [sys.executable, "-m", "ckptconv"]
 COMMANDS = {
-    "python": [sys.executable, PROGRAM, "cpu"],
-    "ckptconv rehearse": [*OURS, "rehearse", PROGRAM, "mps"],
-    "ckptconv run --device cpu": [*OURS, "run", "--device", "cpu", PROGRAM, "cuda"],
+    "Plain": [sys.executable, PROGRAM, "cpu"],
+    "A torch mode that does nothing": [sys.executable, PROGRAM, "cpu", "--idle-mode"],
+    "`run --device cpu`": [*OURS, "run", "--device", "cpu", PROGRAM, "cuda"],
+    "`rehearse`": [*OURS, "rehearse", PROGRAM, "mps"],
 }
 
 
-def seconds(command: list[object]) -> list[float]:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return [float(word) for word in done.stdout.split()]
+def start(command: list[object], log: IO[str]) -> subprocess.Popen[str]:
+    pipe = subprocess.PIPE
+    return subprocess.Popen(list(map(str, command)), stdin=pipe, stdout=pipe, stderr=log, text=True)
+
+
+def seconds(program: subprocess.Popen[str], threads: int, log: IO[str]) -> list[float]:
+    print(threads, file=program.stdin, flush=True)
+    if not (line := program.stdout.readline()):
+        log.seek(0)
+        sys.exit(log.read())
+    return [float(word) for word in line.split()]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=15)
     runs = parser.parse_args().runs
-    rounds = [{name: seconds(line) for name, line in COMMANDS.items()} for _ in range(runs)]
-    print("| Command | Wall | CPU | Against `python` (spread) |\n|---|---|---|---|")
-    for name in COMMANDS:
-        wall, cpu = (statistics.median(each[name][at] for each in rounds) for at in (0, 1))
-        ratios = [each[name][0] / each["python"][0] for each in rounds]
-        spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| `{name}` | {wall:.2f} s | {cpu:.2f} s | {spread} |")
+    print("| Threads | How it is run | Time | Against plain |\n|---|---|---|---|")
+    with tempfile.TemporaryFile("a+") as log, ExitStack() as stack:
+        programs = [stack.enter_context(start(command, log)) for command in COMMANDS.values()]
+        for threads in sorted({1, os.cpu_count() or 1}):
+            # The first round only warms up.
+            _, *rounds = [[seconds(p, threads, log) for p in programs] for _ in range(runs + 1)]
+            costs = [Costs(*zip(*own, strict=True), ()) for own in zip(*rounds, strict=True)]
+            for name, cost in zip(COMMANDS, costs, strict=True):
+                against = "" if cost is costs[0] else ratio(cost, costs[0], 2)
+                print(f"| {threads} | {name} | {cost.time} | {against} |", flush=True)
 
 
 if __name__ == "__main__":

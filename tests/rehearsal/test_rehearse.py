@@ -18,6 +18,7 @@ from small_programs import (
     play,
 )
 from support import save
+from torch.utils.flop_counter import FlopCounterMode
 
 import ckptconv
 from ckptconv._rehearsal import session, stand_in
@@ -43,6 +44,42 @@ def test_a_correct_program_is_silent_and_gives_its_usual_numbers(name):
     result, printed, _ = play(SOUND[name])
     assert (result.findings, result.ready, result.used_mps) == ([], True, True)
     assert numbers(printed) == pytest.approx(plain_numbers(SOUND[name]), abs=1e-5)
+
+
+INFERENCE = """
+    x, w = torch.rand(2, 2).to("mps"), nn.Parameter(torch.rand(2, 2).to("mps"))
+    F, stray = nn.functional, torch.rand(2, 2)
+    made = [x + w, x - 1, x * x, x / 2, -x, x.pow(2), x.rsqrt(), x.tanh(), x.sigmoid(), x.argmax(1)]
+    made += [torch.addmm(w[0], x, w), x[None].bmm(x[None]), x @ w, F.linear(x, w), x.softmax(1)]
+    made += [F.scaled_dot_product_attention(x, x, x), F.relu(x), F.gelu(x), F.silu(x), x.clone()]
+    made += [F.layer_norm(x, (2,), w[0]), F.dropout(x), torch.cat([x, w]), x.T.contiguous()]
+    made += [x.T.reshape(4), F.embedding(x.long(), w), *torch.where(x > 0), x.where(x > 0, w)]
+    made += [x.view(4), x.transpose(0, 1), *x.split(1), x.to_sparse() * 2, torch.tanh(input=x)]
+    big = x > 0.5
+    made += [big | big, big & big, ~big, x == w, 1 - x, big.any(), x.mean(), x[0, None], x[True]]
+    print({each.device.type for each in made}, (stray * 2).device, stray.view(4).device)
+    x + stray  # mixed-devices: pass
+    torch.cat([x, stray])  # mixed-devices: pass
+    F.layer_norm(x, (2,), weight=stray[0])  # mixed-devices: pass
+    torch.add(x.detach(), 1, out=stray)  # mixed-devices: pass
+    x.softmax(1, dtype=torch.float64)  # float64: pass
+"""
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_shortcut_of_inference_changes_no_verdict(mode):
+    with mode():
+        result, printed, ending = play(INFERENCE)
+    assert ending.code == 0 and printed == "{'mps'} cpu cpu\n"
+    assert places(result.findings) == marks(INFERENCE)
+
+
+def test_a_program_s_own_mode_sees_every_operator():
+    with ckptconv.rehearse(), torch.no_grad():
+        x = torch.ones(2, 2).to("mps")
+        with FlopCounterMode(display=False) as counter:
+            assert (x @ x).is_mps
+    assert counter.get_total_flops() == 16
 
 
 def test_it_looks_like_a_mac():

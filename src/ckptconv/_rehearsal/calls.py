@@ -29,6 +29,8 @@ _PYTHON_TYPES = {
     bool: torch.bool,
     complex: torch.complex128,
 }
+NOT_TENSORS = frozenset([int, float, bool, str, type(None), slice, torch.Size])
+_SLICES = frozenset([int, slice, type(None), type(...)])
 MOVES = (Tensor.to, Tensor.type, Tensor.type_as, *_FIXED_MOVES)
 FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 MIXING = frozenset(  # any of these tensors may be on the CPU
@@ -69,10 +71,42 @@ def getter(name: str) -> Any:
     return getattr(Tensor, name).__get__
 
 
+# Neither kind depends on a device, or makes a storage. They are half of all calls.
+QUERIES = frozenset(
+    [
+        *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride),
+        *(Tensor.is_floating_point, Tensor.is_contiguous),
+        *map(getter, ("shape", "dtype", "ndim")),
+    ]
+)
+VIEWS = frozenset(
+    getattr(Tensor, name)
+    for name in ("view", "transpose", "permute", "unsqueeze", "squeeze", "expand", "split", "chunk")
+)
+PASSIVE = QUERIES | VIEWS
+# Most of the other calls of inference. Whatever its arguments, each becomes operators that MPS has
+# and that have no limit in kernels.py. Its result is new, or shares the memory of its first
+# argument or its `out`. Leaving one out only costs time.
+COMMON = frozenset(
+    getattr(owner, name)
+    for name in (
+        *("add", "sub", "mul", "div", "neg", "pow", "rsqrt", "tanh", "sigmoid", "where", "argmax"),
+        *("addmm", "bmm", "matmul", "linear", "scaled_dot_product_attention", "softmax"),
+        *("relu", "gelu", "silu", "layer_norm", "dropout", "cat", "clone", "contiguous", "reshape"),
+        *("__or__", "__and__", "__invert__", "__eq__", "__rsub__", "__bool__", "any", "mean"),
+    )
+    for owner in (torch, Tensor, torch.nn.functional)
+    if hasattr(owner, name) and (owner is Tensor or not name.startswith("__"))
+) | {torch.embedding}
+
+
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
-        if isinstance(value, Tensor):
+        kind = type(value)  # isinstance is slow where it fails
+        if kind in NOT_TENSORS:
+            continue
+        if kind is Tensor or isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, list | tuple) and value and not isinstance(value[0], float | str):
             found += tensors_in(value)
@@ -109,6 +143,11 @@ def is_number(tensor: Tensor, func: Function) -> bool:
 def index_tensors(index: Any) -> list[Tensor]:
     """Those that make indexing gather. A whole number in a tensor only selects."""
     return [t for t in tensors_in([index]) if t.dim() or t.dtype in (torch.bool, torch.uint8)]
+
+
+def only_slices(index: Any) -> bool:
+    """If so, indexing gives a view."""
+    return _SLICES.issuperset(map(type, index if type(index) is tuple else (index,)))
 
 
 def gathers(index: Any) -> bool:

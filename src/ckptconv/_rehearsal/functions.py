@@ -10,16 +10,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import calls, faults, internals, kernels, places
+from . import calls, faults, internals, kernels, places, shortcut
 from .calls import NARROWER, Args, Function, Keywords, tensors_in
 from .marks import MPS, UNSETTLED, Mark, made_at, mark, mark_of, on_cpu, on_mps
+from .operators import is_odd
 from .stage import Call, Stage, ThreadState
 
 DEVICE = torch.device("mps", 0)
-_QUERIES = frozenset(
-    getattr(Tensor, name)
-    for name in ("size", "dim", "numel", "stride", "is_floating_point", "is_contiguous")
-)
+_QUICK = calls.VIEWS | calls.COMMON
 
 
 def _here() -> Mark:
@@ -27,8 +25,7 @@ def _here() -> Mark:
 
 
 def _device_of(tensor: Tensor) -> torch.device:
-    real = tensor.device
-    return DEVICE if real.type == "cpu" and on_mps(tensor) else real
+    return DEVICE if tensor.is_cpu and mark_of(tensor) is MPS else tensor.device
 
 
 class Functions(TorchFunctionMode):
@@ -39,12 +36,15 @@ class Functions(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
-        kwargs = calls.unpinned(kwargs)
-        if not self._stage.ledgers:  # in a thread that has outlived the rehearsal
+        kwargs = calls.unpinned(kwargs) if kwargs else {}
+        if func in calls.QUERIES or not self._stage.ledgers:  # a thread may outlive the rehearsal
             return func(*args, **kwargs)
+        if func in _QUICK and (result := shortcut.attempt(func, args, kwargs)) is not None:
+            is_settled = func in calls.VIEWS or not is_odd(result)
+            return result if is_settled else self._settled(Call(func, args, kwargs), result)
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(self, func, args, kwargs)
-        if func in _QUERIES or type(func) is MethodWrapperType:
+        if type(func) is MethodWrapperType:
             return func(*args, **kwargs)
         if internals.is_python(func) and all(
             kind in (Tensor, torch.nn.Parameter) for kind in types
@@ -191,7 +191,11 @@ class Functions(TorchFunctionMode):
 
     def _index(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         """Judged here, as the operators that it becomes depend on the devices that C++ sees."""
-        call, (tensor, index, *value) = Call(func, args, kwargs), args
+        tensor, index, *value = args
+        is_view = not value and calls.only_slices(index)
+        if is_view and (view := shortcut.attempt(func, args, kwargs)) is not None:
+            return view
+        call = Call(func, args, kwargs)
         call.is_judged = True
         if on_cpu(tensor) and any(map(on_mps, calls.index_tensors(index))):
             call.is_mixed = True

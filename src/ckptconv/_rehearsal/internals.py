@@ -14,8 +14,11 @@ from torch.utils import _device, _python_dispatch, checkpoint
 
 _C: Any = torch._C
 without_functions = _C.DisableTorchFunction
+without_dispatch = _C._DisableTorchDispatch  # quicker, but it silences subclasses too
 without_operators = _python_dispatch._disable_current_modes
 redispatch_function: Callable[..., Any] = torch.overrides.redispatch_function
+dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+PLAIN = frozenset([Tensor, torch.nn.Parameter])
 parse_to = _C._nn._parse_to
 FACTORIES = frozenset(_device._device_constructors())
 # Python methods of Tensor that call the C++ one of the same name, which torch reports as them.
@@ -112,7 +115,7 @@ def overloads_of(name: str) -> list[Operator]:
 
 def storage_of(tensor: Any) -> Any:
     """That of its values. None where there is no telling, as for some subclasses."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter):
+    if type(tensor) not in PLAIN:
         with without_functions():
             inner = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
             return storage_of(getattr(tensor, inner[0])) if inner else _own_storage(tensor)

@@ -76,10 +76,7 @@ class Operators(internals.DispatchMode):
             return
         for tensor in [result] if type(result) is Tensor else tensors_in([result]):
             mark(tensor, where)
-            is_odd = where is MPS and (
-                tensor.dtype not in _ORDINARY or tensor.dim() > kernels.MOST_DIMENSIONS
-            )
-            if call is not None and (is_odd or where is UNSETTLED):
+            if call is not None and (is_odd(tensor) if where is MPS else where is UNSETTLED):
                 call.needs_a_look = True
 
     def _check_kernel(
@@ -123,6 +120,13 @@ class Operators(internals.DispatchMode):
             else faults.MIXED
         )
         self._stage.fault(fault, made_at(strays[0]))
+
+
+def is_odd(result: Any) -> bool:
+    """Whether it is a tensor that may be more than MPS holds."""
+    return isinstance(result, Tensor) and (
+        result.dtype not in _ORDINARY or result.dim() > kernels.MOST_DIMENSIONS
+    )
 
 
 def _written(op: Operator, args: Args, kwargs: Keywords) -> list[Tensor]:

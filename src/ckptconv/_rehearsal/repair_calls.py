@@ -28,8 +28,8 @@ class RepairedCalls(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
-        kwargs = calls.unpinned(kwargs)
-        if type(func) is MethodWrapperType:  # such as .shape
+        kwargs = calls.unpinned(kwargs) if kwargs else {}
+        if func in calls.PASSIVE or type(func) is MethodWrapperType:  # such as .device
             return func(*args, **kwargs)
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(self, func, args, kwargs)

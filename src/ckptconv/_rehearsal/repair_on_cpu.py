@@ -37,10 +37,10 @@ def _device_of(tensor: Tensor) -> torch.device:
     return _OF_A_TENSOR if _is_moved(tensor) else tensor.device
 
 
-def _marked(result: Any, given: list[Tensor]) -> Any:
-    """What shares its memory with an argument stays where that is."""
-    for storage in map(internals.storage_of, tensors_in([result])):
-        if storage is not None and all(storage is not internals.storage_of(t) for t in given):
+def _marked(result: Any, given: list[Any]) -> Any:
+    """What shares its memory with one of the `given` storages stays where that is."""
+    for tensor in [result] if type(result) is Tensor else tensors_in([result]):
+        if (storage := internals.storage_of(tensor)) is not None and storage not in given:
             mark_as_moved(storage)
     return result
 
@@ -52,10 +52,14 @@ class CudaOnTheCpu(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
-        kwargs = calls.unpinned(kwargs)
+        kwargs = calls.unpinned(kwargs) if kwargs else {}
+        if func in calls.PASSIVE:
+            return func(*args, **kwargs)
+        if func in calls.COMMON:
+            return _passing_marks_on_quickly(func(*args, **kwargs), args, kwargs)
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(self, func, args, kwargs)
-        if type(func) is MethodWrapperType:  # such as .shape
+        if type(func) is MethodWrapperType:  # such as .data
             return func(*args, **kwargs)
         if (device := calls.named_device(func, kwargs)) is not None:
             return self._make(func, args, kwargs, device)
@@ -104,10 +108,26 @@ class CudaOnTheCpu(TorchFunctionMode):
 
 
 def _passing_marks_on(result: Any, args: Args, kwargs: Keywords) -> Any:
-    if not isinstance(result, Tensor | tuple | list):
-        return result
-    given = tensors_in((*args, *kwargs.values()) if kwargs else args)
-    return _marked(result, given) if any(map(_is_moved, given)) else result
+    tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+    given = list(map(internals.storage_of, tensors))
+    for storage in given:
+        if hasattr(storage, "ckptconv_moved"):
+            return _marked(result, given)
+    return result
+
+
+def _passing_marks_on_quickly(result: Any, args: Args, kwargs: Keywords) -> Any:
+    """For one of COMMON, the first argument is usually all that matters."""
+    try:
+        is_plain = (
+            type(result) is Tensor and type(args[0]) in internals.PLAIN and "out" not in kwargs
+        )
+        if is_plain and args[0].untyped_storage().ckptconv_moved:
+            result.untyped_storage().ckptconv_moved = True
+            return result
+    except (AttributeError, IndexError, RuntimeError):  # not moved, given by keyword, or sparse
+        pass
+    return _passing_marks_on(result, args, kwargs)
 
 
 def _like_the_first(_: CudaOnTheCpu, func: Function, args: Args, kwargs: Keywords) -> Any:
