@@ -56,9 +56,13 @@ demo: $(DEV)/$(STAMP)
 test: $(DEV)/$(STAMP)
 	$(DEV)/bin/python -m pytest -n auto $(PYTEST_FLAGS)
 
+# These are slow, and the version of torch has no bearing on them.
+ONCE := tables/test_limits.py::test_past_a_limit readers/test_damage.py::test_file_cut_at_any_byte \
+	operations/test_many_tensors.py::test_a_model_of_304
+
 test-newest: $(NEWEST)/$(STAMP)
 	$(NEWEST)/bin/python -m pip install --quiet --upgrade -r requirements-newest.txt
-	$(NEWEST)/bin/python -m pytest -n auto $(PYTEST_FLAGS)
+	$(NEWEST)/bin/python -m pytest -n auto $(addprefix --deselect=tests/,$(ONCE)) $(PYTEST_FLAGS)
 
 test-interop: $(INTEROP)/$(STAMP)
 	$(INTEROP)/bin/python -m pytest -o addopts=--strict-markers tests/interop $(PYTEST_FLAGS)

@@ -6,8 +6,11 @@ import datetime
 import decimal
 import enum
 import functools
+import io
 import os
 import pickle
+import random
+import struct
 from dataclasses import dataclass
 
 import dill
@@ -272,3 +275,20 @@ def test_a_discarded_call_is_reported_and_left_out():
     assert {"discarded-call", "dangerous-import"} <= set(codes(report))
     assert load(report.output) == 7
     assert not os.path.exists("marker")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_runs_of_floats_and_strings_keep_their_values(seed):
+    chance = random.Random(seed)
+    words = ["X", "aX", "XX", "", "X\2\0\0\0ab", "é", "G" * 9, "w" * 24, "w" * 25, "\n"]
+    common = [[1.5, -0.0, struct.unpack(">d", b"G" * 8)[0]], words[:3]]
+    value = [
+        chance.choice(words if chance.random() < 0.01 else common[n // 3000 % 2])
+        for n in range(30_000)
+    ]
+    pickler = pickle.Pickler(held := io.BytesIO(), 2)
+    pickler.fast = True  # so that no memo opcode comes between the strings
+    pickler.dump({"items": value})
+    pickle_zip("in.pt", held.getvalue())
+    ckptconv.convert("in.pt", "out.pt")
+    assert repr(torch.load("out.pt", weights_only=False)["items"]) == repr(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import pickle as op
+import re
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeAlias
@@ -33,6 +34,7 @@ INLINE = 4096  # longer strings stay in the file
 MARGIN = INLINE + 16  # so any opcode with an inline argument fits in the window
 
 _U32 = struct.Struct("<I").unpack_from
+_TWO_LINES = re.compile(rb"(.*)\n(.*)\n").match
 
 _SIZED: dict[bytes, tuple[int, type]] = {  # bytes in the length, type of the value
     op.SHORT_BINUNICODE: (1, str),
@@ -47,8 +49,8 @@ _SIZED: dict[bytes, tuple[int, type]] = {  # bytes in the length, type of the va
     op.LONG1: (1, int),
     op.LONG4: (4, int),
 }
-_BASIC = {op.BINUNICODE, op.SHORT_BINSTRING, op.LONG1, op.GLOBAL, op.PROTO, op.EMPTY_SET}
-_BASIC |= {op.APPEND, op.APPENDS, op.SETITEM, op.SETITEMS, op.BUILD, op.EMPTY_LIST}
+_BASIC = {op.BINUNICODE, op.SHORT_BINSTRING, op.LONG1, op.PROTO, op.EMPTY_SET}
+_BASIC |= {op.APPEND, op.APPENDS, op.SETITEM, op.SETITEMS, op.EMPTY_LIST}
 _BY_LINE: dict[bytes, Callable[[bytes], Node]] = {
     op.INT: lambda line: line == b"01" if line in (b"00", b"01") else int(line, 0),
     op.LONG: lambda line: int(line.removesuffix(b"L"), 0),
@@ -129,6 +131,11 @@ class Machine:
         """Run one opcode and return the position after it."""
         stack = self.stack
         node: Node
+        if code == op.BUILD:
+            self._fill(State((stack.pop(),)))
+            return pos
+        if code == op.GLOBAL:
+            return self._named(pos)
         if code not in _BASIC:
             self.pickle.basic = False
         if code in _SIZED:
@@ -137,8 +144,6 @@ class Machine:
             return self._textual(code, pos)
         if code in _FILLERS:
             self._fill(_FILLERS[code](self._pop_mark()))
-        elif code == op.BUILD:
-            self._fill(State([stack.pop()]))
         elif code == op.DUP:
             stack.append(stack[-1])
         elif code == op.APPEND:
@@ -150,12 +155,9 @@ class Machine:
         elif code == op.EMPTY_SET:
             stack.append(Set())
             self.dialect.budget.spend(steps=5)
-        elif code in (op.GLOBAL, op.INST):
-            module, pos = self._line(pos)
-            name, pos = self._line(pos)
-            node = self._global(module.decode(), name.decode())
-            if code == op.INST:
-                node = Call(node, Tuple(self._pop_mark()), op.OBJ)
+        elif code == op.INST:
+            pos = self._named(pos)
+            node = Call(stack.pop(), Tuple(self._pop_mark()), op.OBJ)
             self.stack.append(node)
         elif code == op.STACK_GLOBAL:
             stack.append(self._global(stack.pop(-2), stack.pop()))
@@ -221,11 +223,21 @@ class Machine:
         elif step:
             raise ValueError
 
+    def _named(self, pos: int) -> int:
+        """Push the global that the next two lines name."""
+        if lines := _TWO_LINES(self.data, pos):
+            (module, name), pos = lines.groups(), lines.end()
+        else:
+            module, pos = self._line(pos)
+            name, pos = self._line(pos)
+        self.stack.append(self._global(module.decode(), name.decode()))
+        return pos
+
     def _global(self, module: Node, name: Node) -> Global:
         if type(module) is not str or type(name) is not str or len(module + name) > INLINE:
             raise ValueError
         node = Global(module, name, self.pickle.protocol)
-        self.dialect.budget.spend(steps=8, objects=2, text=len(node.full))
+        self.dialect.budget.spend(8, 2, len(node.full))
         self.pickle.names.add(node.full)
         return node
 

@@ -21,11 +21,13 @@ from .nodes import (
     Pickle,
     Tuple,
 )
+from .runs import floats_at, strings_at
 
 _U16 = struct.Struct("<H").unpack_from
 _U32 = struct.Struct("<I").unpack_from
 _I32 = struct.Struct("<i").unpack_from
 _F64 = struct.Struct(">d").unpack_from
+_RUN = 61  # once in so many items, look for a run of like ones
 _PHRASE_STEPS = 14
 # A window is translated by this: an opcode that `_other` runs becomes 0, and NEWOBJ is as REDUCE.
 _INLINE_CODES = b"rhjt\x85\x86\x87\x88\x89q\x94}RXQMNK()GJ."
@@ -58,7 +60,7 @@ class _Parser(Machine):
     def run(self, by_phrases: bool) -> Pickle:
         """The opcodes of a tensor are inline, in three ranges and there by frequency."""
         memo, marks, stack, calls = self.memo, self.marks, self.stack, self.dialect.calls
-        data, codes, pos, refill, made, called_at = b"", b"", 0, 0, 0, -2
+        data, codes, text, pos, refill, made, called_at = b"", b"", "", 0, 0, 0, -2
         extra = 0  # steps charged to the opcodes that take more time or memory than the rest
         least = 0  # what the tensors and storages cost, even if made from few opcodes
         frequent: Node = self  # a function whose calls `phrase` may read
@@ -69,7 +71,7 @@ class _Parser(Machine):
                 if pos >= refill:
                     data, pos = self._refill(pos, max(step + extra, least), made), 0
                     refill = len(data) - (MARGIN if len(data) == WINDOW else 0)
-                    codes = data.translate(_CODES)
+                    codes, text = data.translate(_CODES), data.decode("latin-1")
                 code = codes[pos]
                 pos += 1
                 if code > 100:
@@ -113,9 +115,13 @@ class _Parser(Machine):
                         start = pos + 4
                         if (size := _U32(data, pos)[0]) < INLINE:
                             pos = start + size
-                            value = data[start:pos]
-                            stack.append(value.decode() if value.isascii() else self._wide(value))
+                            value = text[start:pos]
+                            stack.append(value if value.isascii() else self._wide(data[start:pos]))
                             extra += 2
+                            if len(stack) % _RUN == 0:
+                                strings, pos = strings_at(text, pos)
+                                stack += strings
+                                extra += 3 * len(strings)
                         else:
                             self.stack = stack
                             pos = self._sized(4, str, pos)
@@ -158,6 +164,10 @@ class _Parser(Machine):
                         stack.append(_F64(data, pos)[0])
                         pos += 8
                         extra += 1
+                        if len(stack) % _RUN == 0:
+                            floats, pos = floats_at(data, pos)
+                            stack += floats
+                            extra += 2 * len(floats)
                     elif code == 41:  # EMPTY_TUPLE
                         stack.append(Tuple())
                         made += 1

@@ -10,7 +10,9 @@ import ast
 import functools
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+_Keywords: TypeAlias = tuple[str | None, ...]
 
 
 class _Parameter(NamedTuple):
@@ -44,15 +46,20 @@ def _fits(value: ast.expr, kind: str) -> bool:
     return kind in kinds.get(type(value.value), ("device",))
 
 
-def _bind(call: ast.Call, overload: list[_Parameter]) -> list[_Parameter] | None:
-    positional = [p for p in overload if not p.keyword_only][: len(call.args)]
+def _bind(overload: list[_Parameter], count: int, keywords: _Keywords) -> list[_Parameter] | None:
+    positional = [p for p in overload if not p.keyword_only][:count]
     rest = {p.name: p for p in overload if p not in positional}
-    if len(positional) < len(call.args) or any(k.arg not in rest for k in call.keywords):
+    if len(positional) < count or any(keyword not in rest for keyword in keywords):
         return None
-    bound = positional + [rest[k.arg] for k in call.keywords if k.arg]
-    if any(not p.optional and p not in bound for p in rest.values()):
-        return None
-    return bound if all(map(_fits, arguments(call), (p.kind for p in bound))) else None
+    bound = positional + [rest[keyword] for keyword in keywords if keyword]
+    return None if any(not p.optional and p not in bound for p in rest.values()) else bound
+
+
+@functools.lru_cache(1024)
+def _bindings(operator: str, count: int, keywords: _Keywords) -> list[list[str]]:
+    """For each overload that takes such arguments, the kind of each."""
+    bound = (_bind(overload, count, keywords) for overload in _table()[operator])
+    return [[p.kind for p in parameters] for parameters in bound if parameters is not None]
 
 
 def arguments(call: ast.Call) -> list[ast.expr]:
@@ -62,11 +69,11 @@ def arguments(call: ast.Call) -> list[ast.expr]:
 def dtype_arguments(operator: str, call: ast.Call) -> list[tuple[ast.expr, bool]]:
     """The arguments that may be dtypes, each with whether it certainly is one."""
     values = arguments(call)
-    overloads = _table().get(operator)
-    if overloads is None:  # a later torch may have given it a dtype
+    if operator not in _table():  # a later torch may have given it a dtype
         return [(k.value, False) for k in call.keywords if "dtype" in (k.arg or "")]
-    bindings = [b for overload in overloads if (b := _bind(call, overload)) is not None]
+    possible = _bindings(operator, len(call.args), tuple(k.arg for k in call.keywords))
+    bindings = [kinds for kinds in possible if all(map(_fits, values, kinds))]
     if not bindings:
         return [(value, False) for value in values]
-    verdicts = ([b[at].kind == "dtype" for b in bindings] for at in range(len(values)))
+    verdicts = ([b[at] == "dtype" for b in bindings] for at in range(len(values)))
     return [(value, all(v)) for value, v in zip(values, verdicts, strict=True) if any(v)]
