@@ -62,15 +62,13 @@ def test_every_dtype_and_view(dtype):
     value = {"w": base, "t": base.t(), "part": base[1:, ::3], "one": base[2, 5], "none": base[:0]}
     value |= {"broadcast": base[0, :1].expand(3), "column": base[:1, 3], "corner": base[:1, :1]}
     source = save(value, "in.pt")
+    options = {"verify": True, "best_effort": dtype is dtypes.BCOMPLEX32}  # which MPS lacks
     for suffix in ("pt", "safetensors") if dtype.safetensors else ("pt",):
         for policy, wanted in [("inf", None), ("clamp", None), ("clamp", "float16")]:
-            options = {
-                "on_overflow": policy,
-                "dtype": wanted,
-                "best_effort": dtype is dtypes.BCOMPLEX32,
-            }
-            assert ckptconv.convert(source, f"out.{suffix}", verify=True, **options).verified
-    assert ckptconv.convert(source, dtype="bfloat16", on_overflow="clamp", verify=True).verified
+            options |= {"on_overflow": policy, "dtype": wanted}
+            assert ckptconv.convert(source, f"out.{suffix}", **options).verified
+    options |= {"on_overflow": "clamp", "dtype": "bfloat16"}
+    assert ckptconv.convert(source, **options).verified
 
 
 @pytest.mark.parametrize("protocol", [2, 5])
