@@ -94,10 +94,15 @@ COMMON = frozenset(
         *("addmm", "bmm", "matmul", "linear", "scaled_dot_product_attention", "softmax"),
         *("relu", "gelu", "silu", "layer_norm", "dropout", "cat", "clone", "contiguous", "reshape"),
         *("__or__", "__and__", "__invert__", "__eq__", "__rsub__", "__bool__", "any", "mean"),
+        *("embedding", "isin", "max"),
     )
     for owner in (torch, Tensor, torch.nn.functional)
     if hasattr(owner, name) and (owner is Tensor or not name.startswith("__"))
-) | {torch.embedding}
+)
+# Likewise, but these make a tensor from numbers alone.
+COMMON_FACTORIES = frozenset(
+    [torch.arange, torch.empty, torch.full, torch.ones, torch.tensor, torch.zeros]
+)
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from . import calls, faults, internals, kernels, places, shortcut
+from . import calls, express, faults, internals, kernels, places, shortcut
 from .calls import NARROWER, Args, Function, Keywords, tensors_in
 from .marks import MPS, UNSETTLED, Mark, made_at, mark, mark_of, on_cpu, on_mps
 from .operators import is_odd
@@ -28,7 +27,7 @@ def _device_of(tensor: Tensor) -> torch.device:
     return DEVICE if tensor.is_cpu and mark_of(tensor) is MPS else tensor.device
 
 
-class Functions(TorchFunctionMode):
+class Functions(express.Mode):
     def __init__(self, stage: Stage, state: ThreadState) -> None:
         self._stage = stage
         self._state = state
@@ -112,6 +111,8 @@ class Functions(TorchFunctionMode):
     def _make(self, func: Function, args: Args, kwargs: Keywords, device: Any) -> Any:
         if (target := self._target(device)) is None:
             return func(*args, **kwargs)
+        if target is MPS and (made := shortcut.make(func, args, kwargs)) is not None:
+            return self._settled(Call(func, args, kwargs), made) if is_odd(made) else made
         if func in calls.FROM_DATA and args and isinstance(args[0], Tensor):
             made = func(*args, **(kwargs | {"device": "cpu"}))
             return self._moved(made, target, None, {}, may_mark=func is torch.tensor)

@@ -18,6 +18,11 @@ without_dispatch = _C._DisableTorchDispatch  # quicker, but it silences subclass
 without_operators = _python_dispatch._disable_current_modes
 redispatch_function: Callable[..., Any] = torch.overrides.redispatch_function
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+function_modes: Callable[[], int] = _C._len_torch_function_stack
+function_mode_at = _C._get_function_stack_at
+pop_function_mode = _C._pop_torch_function_stack
+push_function_mode = _C._push_on_torch_function_stack
+past_modes = _C._skip_one_hop_torch_function  # redispatch_function, less a call
 PLAIN = frozenset([Tensor, torch.nn.Parameter])
 parse_to = _C._nn._parse_to
 FACTORIES = frozenset(_device._device_constructors())
@@ -34,6 +39,7 @@ CUDA_START = torch.cuda, "_lazy_init"
 ACCELERATOR = _C, "_get_accelerator"
 STORAGE_TAGS = torch.serialization, "_package_registry"
 CHECKPOINT_CHECKS = checkpoint, "_allowed_determinism_checks_to_fns"
+PYTHON_HANDOVERS = [(m, "handle_torch_function") for m in (torch.nn.functional, torch._tensor)]
 SCRIPT_CALLS = (_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")
 TRACERS = (
     (_trace, "_check_trace"),
@@ -148,7 +154,7 @@ def default_device() -> torch.device | None:
     """That of set_default_device or `with torch.device(...)`, whose mode lies beneath ours."""
     if _device.CURRENT_DEVICE is None:
         return None
-    modes = (_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack()))
+    modes = map(function_mode_at, range(function_modes()))
     return next((mode.device for mode in modes if isinstance(mode, _device.DeviceContext)), None)
 
 

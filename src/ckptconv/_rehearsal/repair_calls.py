@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from . import calls, faults, internals
+from . import calls, express, faults, internals
 from .calls import NARROWER, Args, Function, Keywords, tensors_in
 from .ledger import Ledger
 
@@ -21,7 +20,7 @@ _OPERATORS |= {"floordiv": "floor_divide", "mod": "remainder", "contains": "eq"}
 _WITH_STATISTICS = {"batch_norm": (3, 4), "instance_norm": (3, 4), "native_batch_norm": (3, 4)}
 
 
-class RepairedCalls(TorchFunctionMode):
+class RepairedCalls(express.Mode):
     def __init__(self, ledger: Ledger) -> None:
         self._note = ledger.add_repair
 

@@ -13,9 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from . import calls, faults, internals
+from . import calls, express, faults, internals
 from .calls import Args, Function, Keywords, tensors_in
 from .ledger import Ledger
 
@@ -45,7 +44,7 @@ def _marked(result: Any, given: list[Any]) -> Any:
     return result
 
 
-class CudaOnTheCpu(TorchFunctionMode):
+class CudaOnTheCpu(express.Mode):
     def __init__(self, ledger: Ledger) -> None:
         self._note = ledger.add_repair
 
@@ -108,6 +107,8 @@ class CudaOnTheCpu(TorchFunctionMode):
 
 
 def _passing_marks_on(result: Any, args: Args, kwargs: Keywords) -> Any:
+    if type(result) in calls.NOT_TENSORS:
+        return result
     tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
     given = list(map(internals.storage_of, tensors))
     for storage in given:
@@ -119,10 +120,9 @@ def _passing_marks_on(result: Any, args: Args, kwargs: Keywords) -> Any:
 def _passing_marks_on_quickly(result: Any, args: Args, kwargs: Keywords) -> Any:
     """For one of COMMON, the first argument is usually all that matters."""
     try:
-        is_plain = (
-            type(result) is Tensor and type(args[0]) in internals.PLAIN and "out" not in kwargs
-        )
-        if is_plain and args[0].untyped_storage().ckptconv_moved:
+        first = args[0][0] if type(args[0]) is list else args[0]
+        is_plain = type(result) is Tensor and type(first) in internals.PLAIN and "out" not in kwargs
+        if is_plain and first.untyped_storage().ckptconv_moved:
             result.untyped_storage().ckptconv_moved = True
             return result
     except (AttributeError, IndexError, RuntimeError):  # not moved, given by keyword, or sparse

@@ -11,6 +11,7 @@ import torch
 
 from . import calls, faults
 from .cuda_habits import answer_habits
+from .express import open_express
 from .ledger import Ledger
 from .mac import generator_class, keep_eager
 from .patches import Patches, answer
@@ -35,6 +36,7 @@ def repairing(device: str, ledger: Ledger) -> Iterator[None]:
         if device == "cpu":
             patches.set(torch.backends.mps, "is_available", answer(False))
             patches.set(torch.mps, "is_available", answer(False))
+        open_express(patches, has_lower_half=False)
         patches.in_every_thread(
             lambda: (CudaOnTheCpu if device == "cpu" else RepairedCalls)(ledger)
         )

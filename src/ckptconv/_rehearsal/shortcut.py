@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .calls import COMMON, NOT_TENSORS, Args, Function, Keywords, tensors_in
+from .calls import COMMON, COMMON_FACTORIES, NOT_TENSORS, Args, Function, Keywords, tensors_in
 from .internals import PLAIN, dispatch_modes, without_dispatch
-from .marks import MPS
+from .marks import MPS, mark
 
 
 def attempt(func: Function, args: Args, kwargs: Keywords) -> Any:
@@ -29,6 +29,17 @@ def attempt(func: Function, args: Args, kwargs: Keywords) -> Any:
     for tensor in [result] if type(result) is Tensor else tensors_in([result]):
         tensor.untyped_storage().ckptconv_mark = MPS  # type: ignore[attr-defined]
     return result
+
+
+def make(func: Function, args: Args, kwargs: Keywords) -> Tensor | None:
+    """A new tensor on MPS, or None if it must take the long way."""
+    is_simple = func in COMMON_FACTORIES and kwargs.keys() <= {"device", "dtype"}
+    if not is_simple or dispatch_modes() != 1 or tensors_in(args):
+        return None
+    with without_dispatch():
+        made: Tensor = func(*args, **(kwargs | {"device": "cpu"}))
+    mark(made, MPS)
+    return made
 
 
 def _are_on_mps(values: Args) -> bool:

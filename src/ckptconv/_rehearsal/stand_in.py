@@ -11,6 +11,7 @@ import torch
 
 from . import internals, kernels, mac
 from .calls import tensors_in
+from .express import open_express
 from .files import rehearse_files
 from .functions import Functions
 from .ledger import Ledger
@@ -82,6 +83,7 @@ def _install(patches: Patches) -> None:
     # Checkpointing notes a device where the pretence is off, and compares it where it is on.
     checks = getattr(*internals.CHECKPOINT_CHECKS) | {"default": lambda t: (t.shape, t.dtype)}
     patches.set(*internals.CHECKPOINT_CHECKS, checks)
+    open_express(patches, has_lower_half=True)
     patches.in_every_thread(modes)
 
 
