@@ -1,7 +1,6 @@
 """What `rehearse` and `run` add to a program's time, from runs in turn. Prints Markdown."""
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -15,8 +14,8 @@ PROGRAM = Path(__file__).with_name("generate.py")
 OURS = [sys.executable, "-m", "ckptconv"]
 COMMANDS = {
     "Plain": [sys.executable, PROGRAM, "cpu"],
-    "A torch mode that does nothing": [sys.executable, PROGRAM, "cpu", "--idle-mode"],
     "`run --device cpu`": [*OURS, "run", "--device", "cpu", PROGRAM, "cuda"],
+    "`run`'s checks for MPS, on CPU tensors": [sys.executable, PROGRAM, "cpu", "--mps-repairs"],
     "`rehearse`": [*OURS, "rehearse", PROGRAM, "mps"],
 }
 
@@ -26,8 +25,8 @@ def start(command: list[object], log: IO[str]) -> subprocess.Popen[str]:
     return subprocess.Popen(list(map(str, command)), stdin=pipe, stdout=pipe, stderr=log, text=True)
 
 
-def seconds(program: subprocess.Popen[str], threads: int, log: IO[str]) -> list[float]:
-    print(threads, file=program.stdin, flush=True)
+def seconds(program: subprocess.Popen[str], log: IO[str]) -> list[float]:
+    print(file=program.stdin, flush=True)
     if not (line := program.stdout.readline()):
         log.seek(0)
         sys.exit(log.read())
@@ -36,18 +35,16 @@ def seconds(program: subprocess.Popen[str], threads: int, log: IO[str]) -> list[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=15)
+    parser.add_argument("--runs", type=int, default=41)
     runs = parser.parse_args().runs
-    print("| Threads | How it is run | Time | Against plain |\n|---|---|---|---|")
     with tempfile.TemporaryFile("a+") as log, ExitStack() as stack:
         programs = [stack.enter_context(start(command, log)) for command in COMMANDS.values()]
-        for threads in sorted({1, os.cpu_count() or 1}):
-            # The first round only warms up.
-            _, *rounds = [[seconds(p, threads, log) for p in programs] for _ in range(runs + 1)]
-            costs = [Costs(*zip(*own, strict=True), ()) for own in zip(*rounds, strict=True)]
-            for name, cost in zip(COMMANDS, costs, strict=True):
-                against = "" if cost is costs[0] else ratio(cost, costs[0], 2)
-                print(f"| {threads} | {name} | {cost.time} | {against} |", flush=True)
+        # The first round only warms up.
+        _, *rounds = [[seconds(program, log) for program in programs] for _ in range(runs + 1)]
+    costs = [Costs(*zip(*own, strict=True), ()) for own in zip(*rounds, strict=True)]
+    print("| How it is run | Time | Against plain |\n|---|---|---|")
+    for name, cost in zip(COMMANDS, costs, strict=True):
+        print(f"| {name} | {cost.time} | {'' if cost is costs[0] else ratio(cost, costs[0], 2)} |")
 
 
 if __name__ == "__main__":

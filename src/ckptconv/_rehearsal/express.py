@@ -24,6 +24,8 @@ _PLAIN_OR_NONE = PLAIN | {type(None)}
 class Mode(TorchFunctionMode):
     """One of ours. It may not be shown calls.PASSIVE, so it must have nothing to do for them."""
 
+    __torch_function__: Function
+
 
 def open_express(patches: Patches, has_lower_half: bool) -> None:
     patches.set(Tensor, "shape", _Attribute(Tensor.shape))

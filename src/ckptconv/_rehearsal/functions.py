@@ -16,7 +16,6 @@ from .operators import is_odd
 from .stage import Call, Stage, ThreadState
 
 DEVICE = torch.device("mps", 0)
-_QUICK = calls.VIEWS | calls.COMMON
 
 
 def _here() -> Mark:
@@ -35,12 +34,15 @@ class Functions(express.Mode):
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
-        kwargs = calls.unpinned(kwargs) if kwargs else {}
+        if func in calls.COMMON and (result := shortcut.compute(func, args, kwargs)) is not None:
+            if is_odd(result) and self._stage.ledgers:
+                return self._settled(Call(func, args, kwargs or {}), result)
+            return result
+        kwargs = calls.unpinned(kwargs)
         if func in calls.QUERIES or not self._stage.ledgers:  # a thread may outlive the rehearsal
             return func(*args, **kwargs)
-        if func in _QUICK and (result := shortcut.attempt(func, args, kwargs)) is not None:
-            is_settled = func in calls.VIEWS or not is_odd(result)
-            return result if is_settled else self._settled(Call(func, args, kwargs), result)
+        if func in calls.VIEWS and (result := shortcut.view(func, args, kwargs)) is not None:
+            return result
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(self, func, args, kwargs)
         if type(func) is MethodWrapperType:
@@ -194,7 +196,7 @@ class Functions(express.Mode):
         """Judged here, as the operators that it becomes depend on the devices that C++ sees."""
         tensor, index, *value = args
         is_view = not value and calls.only_slices(index)
-        if is_view and (view := shortcut.attempt(func, args, kwargs)) is not None:
+        if is_view and (view := shortcut.view(func, args, kwargs)) is not None:
             return view
         call = Call(func, args, kwargs)
         call.is_judged = True

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from . import calls, express, faults, internals
-from .calls import NARROWER, Args, Function, Keywords, tensors_in
+from .calls import NARROWER, NOT_TENSORS, Args, Function, Keywords, tensors_in
+from .internals import PLAIN
 from .ledger import Ledger
 
 _OPERATORS = {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "truediv": "div"}
@@ -27,8 +28,12 @@ class RepairedCalls(express.Mode):
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
-        kwargs = calls.unpinned(kwargs) if kwargs else {}
-        if func in calls.PASSIVE or type(func) is MethodWrapperType:  # such as .device
+        if func in calls.COMMON and _needs_nothing((*args, *kwargs.values()) if kwargs else args):
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if type(func) is MethodWrapperType:  # such as .device
+            return func(*args)
+        kwargs = calls.unpinned(kwargs)
+        if func in calls.PASSIVE:
             return func(*args, **kwargs)
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(self, func, args, kwargs)
@@ -115,6 +120,8 @@ class RepairedCalls(express.Mode):
 
     def _index(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         tensor, index, *value = args
+        if calls.only_slices(index):
+            return func(*args, **kwargs)
         moved = [t for t in calls.index_tensors(index) if t.is_mps and tensor.is_cpu]
         fault = faults.INDICES if moved else faults.MIXED
         if value and isinstance(value[0], Tensor) and value[0].dim() and calls.gathers(index):
@@ -142,6 +149,24 @@ class RepairedCalls(express.Mode):
         array = func(args[0].cpu(), *args[1:], **kwargs)
         array.flags.writeable = False
         return array
+
+
+def _needs_nothing(values: Args) -> bool:
+    """A quick look at one of COMMON: no dtype is asked for, and its tensors are on one side."""
+    side = None
+    for value in values:
+        if type(value) in PLAIN:
+            if side is None:
+                side = value.is_cpu
+            elif value.is_cpu is not side:
+                return False
+        elif type(value) is list:
+            return value is values[0] and _needs_nothing((*value, *values[1:]))
+        elif type(value) not in NOT_TENSORS and not (
+            type(value) is tuple and NOT_TENSORS.issuperset(map(type, value))
+        ):
+            return False
+    return True
 
 
 def _other_side(tensor: Tensor) -> Tensor:

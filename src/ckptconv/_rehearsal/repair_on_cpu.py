@@ -16,6 +16,7 @@ from torch import Tensor
 
 from . import calls, express, faults, internals
 from .calls import Args, Function, Keywords, tensors_in
+from .internals import PLAIN
 from .ledger import Ledger
 
 # Both say that they are the CPU, or the program would pick a GPU's settings for it.
@@ -51,11 +52,14 @@ class CudaOnTheCpu(express.Mode):
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
-        kwargs = calls.unpinned(kwargs) if kwargs else {}
+        if func in calls.COMMON and args and not (kwargs and "out" in kwargs):
+            result = func(*args, **kwargs) if kwargs else func(*args)
+            if result is args[0] or _takes_mark_of(args[0], result):
+                return result
+            return _passing_marks_on(result, args, kwargs or {})
+        kwargs = calls.unpinned(kwargs)
         if func in calls.PASSIVE:
             return func(*args, **kwargs)
-        if func in calls.COMMON:
-            return _passing_marks_on_quickly(func(*args, **kwargs), args, kwargs)
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(self, func, args, kwargs)
         if type(func) is MethodWrapperType:  # such as .data
@@ -117,17 +121,17 @@ def _passing_marks_on(result: Any, args: Args, kwargs: Keywords) -> Any:
     return result
 
 
-def _passing_marks_on_quickly(result: Any, args: Args, kwargs: Keywords) -> Any:
+def _takes_mark_of(first: Any, result: Any) -> bool:
     """For one of COMMON, the first argument is usually all that matters."""
     try:
-        first = args[0][0] if type(args[0]) is list else args[0]
-        is_plain = type(result) is Tensor and type(first) in internals.PLAIN and "out" not in kwargs
-        if is_plain and first.untyped_storage().ckptconv_moved:
-            result.untyped_storage().ckptconv_moved = True
-            return result
-    except (AttributeError, IndexError, RuntimeError):  # not moved, given by keyword, or sparse
+        if type(first) is list:
+            first = first[0]
+        if type(result) is Tensor and type(first) in PLAIN:
+            result.untyped_storage().ckptconv_moved = first.untyped_storage().ckptconv_moved  # type: ignore[attr-defined]
+            return True
+    except (AttributeError, RuntimeError):  # not moved, or sparse
         pass
-    return _passing_marks_on(result, args, kwargs)
+    return False
 
 
 def _like_the_first(_: CudaOnTheCpu, func: Function, args: Args, kwargs: Keywords) -> Any:

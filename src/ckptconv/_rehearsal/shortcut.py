@@ -1,38 +1,44 @@
-"""Spares the commonest calls of inference the stand-in's lower half, which is most of its cost."""
+"""Spares the commonest calls of inference the stand-in's lower half, which is most of its cost.
+
+Each function returns None if the call must take the long way, as it must where the program has a
+dispatch mode of its own, such as a FLOP counter.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
-from .calls import COMMON, COMMON_FACTORIES, NOT_TENSORS, Args, Function, Keywords, tensors_in
+from .calls import COMMON_FACTORIES, NOT_TENSORS, Args, Function, Keywords, tensors_in
 from .internals import PLAIN, dispatch_modes, without_dispatch
 from .marks import MPS, mark
 
 
-def attempt(func: Function, args: Args, kwargs: Keywords) -> Any:
-    """The result of a view or of one of COMMON, or None if it must take the long way."""
-    if dispatch_modes() != 1:  # the program may have its own, such as a FLOP counter
-        return None
-    if func not in COMMON:
-        if type(args[0]) not in PLAIN:
-            return None
-        with without_dispatch():
-            return func(*args, **kwargs)
-    # Autograd may run the program's hooks.
-    if torch.is_grad_enabled() or not _are_on_mps((*args, *kwargs.values()) if kwargs else args):
+def view(func: Function, args: Args, kwargs: Keywords) -> Any:
+    if dispatch_modes() != 1 or type(args[0]) not in PLAIN:
         return None
     with without_dispatch():
-        result = func(*args, **kwargs)
-    for tensor in [result] if type(result) is Tensor else tensors_in([result]):
-        tensor.untyped_storage().ckptconv_mark = MPS  # type: ignore[attr-defined]
+        return func(*args, **kwargs)
+
+
+def compute(func: Function, args: Args, kwargs: Keywords | None) -> Any:
+    """For one of COMMON. With autograd on, it might run the program's hooks."""
+    values = (*args, *kwargs.values()) if kwargs else args
+    if dispatch_modes() != 1 or is_grad_enabled() or not _are_on_mps(values):
+        return None
+    with without_dispatch():
+        result = func(*args, **kwargs) if kwargs else func(*args)
+    if type(result) is Tensor:
+        result.untyped_storage().ckptconv_mark = MPS  # type: ignore[attr-defined]
+    else:
+        for tensor in tensors_in([result]):
+            mark(tensor, MPS)
     return result
 
 
 def make(func: Function, args: Args, kwargs: Keywords) -> Tensor | None:
-    """A new tensor on MPS, or None if it must take the long way."""
+    """A new tensor on MPS."""
     is_simple = func in COMMON_FACTORIES and kwargs.keys() <= {"device", "dtype"}
     if not is_simple or dispatch_modes() != 1 or tensors_in(args):
         return None
@@ -51,10 +57,12 @@ def _are_on_mps(values: Args) -> bool:
                 if value.untyped_storage().ckptconv_mark is not MPS:
                     return False
                 found = True
-            elif type(value) not in NOT_TENSORS and (inner := tensors_in([value])):
-                if type(value) not in (list, tuple) or not _are_on_mps(tuple(inner)):
-                    return False
+            elif type(value) in NOT_TENSORS:
+                continue
+            elif type(value) in (list, tuple) and _are_on_mps(value):
                 found = True
+            elif tensors_in([value]):
+                return False
     except (AttributeError, RuntimeError):  # no mark, or no storage of its own
         return False
     return found
