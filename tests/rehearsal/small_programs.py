@@ -122,6 +122,21 @@ REPAIRABLE = {
         loss = torch.rand(2).to("mps").sum()
         show(torch.stack([loss, torch.tensor(1.0)]))  # mixed-devices: show(torch.stack([loss, torch.tensor(1.0).to("mps")]))
     """,
+    "one index left behind": """
+        table = nn.Embedding(3, 2).to("mps")
+        show(table(torch.tensor(1)))  # mixed-devices: show(table(torch.tensor(1).to("mps")))
+    """,
+    "results gathered in float64": """
+        scores, x = torch.zeros(3, dtype=torch.float64), torch.rand(2).to("mps")
+        x = x.double()  # float64: pass
+        scores[[0, 2]] = x  # mixed-devices: scores[[0, 2]] = x.cpu().double()
+        show(scores)
+    """,
+    "data_parallel": """
+        model = nn.Linear(3, 2).cuda()  # cuda: model = nn.Linear(3, 2).to("mps")
+        x = torch.rand(4, 3).to(model.weight.device)
+        show(nn.parallel.data_parallel(model, x, [0]))  # cuda: show(model(x))
+    """,
     "a thread": """
         def work():
             show(torch.ones(2).to("mps").numpy())  # numpy: show(torch.ones(2).to("mps").cpu().numpy())
@@ -244,6 +259,25 @@ CORRECT = {
         show(traced(x) + x * model.grid, trace(lambda t: t.sin().add_(1), x)(x * 2))
         early = trace(nn.Conv2d(1, 1, 1), torch.ones(1, 1, 2, 2)).to("mps")
         show(early(x) + CompilationUnit("def f(x):\\n    return x * 2\\n").f(x))
+    """,
+    "copies of a generator": """
+        import pickle
+        first = torch.Generator("mps").manual_seed(1)
+        for each in copy.deepcopy(first), pickle.loads(pickle.dumps(first)), first.clone_state():
+            show(torch.rand(1, device="mps", generator=each).shape)
+    """,
+    "lazy modules, subclasses and torch.fx": """
+        class Tagged(torch.Tensor):
+            pass
+        class Flat(nn.Module):
+            def forward(self, x):
+                return x + fixed.view(x.shape[0], -1).transpose(0, 1).permute(1, 0)
+        fixed = torch.rand(6).to("mps")
+        x = torch.rand(2, 3).to("mps")
+        train(nn.Sequential(nn.LazyLinear(2, device="mps")), x, steps=1)
+        tagged = x.as_subclass(Tagged).view(6).unsqueeze(0)
+        show(isinstance(tagged, Tagged) + 0, tagged.shape, tagged.size(1), tagged + fixed)
+        show(torch.fx.symbolic_trace(Flat())(x))
     """,
     "checkpointing": """
         from torch.utils.checkpoint import checkpoint

@@ -57,12 +57,17 @@ INFERENCE = """
     made += [x.view(4), x.transpose(0, 1), *x.split(1), x.to_sparse() * 2, torch.tanh(input=x)]
     big = x > 0.5
     made += [big | big, big & big, ~big, x == w, 1 - x, big.any(), x.mean(), x[0, None], x[True]]
+    made += [*x.max(1), torch.isin(x, x), x.permute(1, 0), torch.tensor([1], device=x.device)]
+    made += [torch.arange(2, device="mps"), torch.full((2,), 1.0, device="mps")]
     print({each.device.type for each in made}, (stray * 2).device, stray.view(4).device)
     x + stray  # mixed-devices: pass
     torch.cat([x, stray])  # mixed-devices: pass
     F.layer_norm(x, (2,), weight=stray[0])  # mixed-devices: pass
     torch.add(x.detach(), 1, out=stray)  # mixed-devices: pass
     x.softmax(1, dtype=torch.float64)  # float64: pass
+    torch.zeros(2, dtype=torch.float64, device="mps")  # float64: pass
+    torch.isin(x, stray)  # mixed-devices: pass
+    F.embedding(stray.long(), w)  # mixed-devices: pass
 """
 
 
@@ -80,6 +85,60 @@ def test_a_program_s_own_mode_sees_every_operator():
         with FlopCounterMode(display=False) as counter:
             assert (x @ x).is_mps
     assert counter.get_total_flops() == 16
+
+
+def test_a_program_s_own_mode_sees_every_call():
+    seen = []
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    with ckptconv.rehearse():
+        x = torch.ones(2).to("mps")
+        with Spy():
+            y = torch.nn.functional.relu(x.view(x.shape))
+        assert y.is_mps
+    assert seen == [torch.Tensor.shape.__get__, torch.Tensor.view, torch.nn.functional.relu]
+
+
+def test_torch_s_own_errors_stand():
+    with ckptconv.rehearse():
+        x = torch.ones(2).to("mps")
+        with pytest.raises(RuntimeError, match="invalid for input of size 2"):
+            x.view(3)
+        with pytest.raises(AttributeError, match="not writable"):
+            x.shape = (1, 2)
+        with pytest.raises(IndexError):
+            torch.nn.functional.softmax(x, 5)
+        assert x.is_mps
+
+
+NET = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.norm, self.last = nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)
+        def forward(net, x):
+            x = net.first(x)  # mixed-devices: pass
+            x = net.norm(x)
+            return net.last(x)
+    train(Net(), torch.rand(4, 3).to("mps"))
+"""
+
+
+def test_a_whole_module_left_on_the_cpu_is_one_mistake():
+    result, printed, _ = play(NET)
+    assert places(result.findings) == marks(NET)
+    assert "The whole Net module" in result.findings[0].help
+    assert len(numbers(printed)) > 30
+
+
+def test_two_layers_left_on_the_cpu_are_two_mistakes():
+    text = NET.replace("BatchNorm1d(4)", "BatchNorm1d(4).to('mps')")
+    sources = [finding.source.partition("  #")[0] for finding in play(text)[0].findings]
+    assert sources == ["x = net.first(x)", "return net.last(x)"]
 
 
 def test_it_looks_like_a_mac():
@@ -100,9 +159,10 @@ def test_a_fault_in_a_library_names_the_caller_too(monkeypatch):
     Path("site-packages/plotter.py").write_text("def plot(x):\n    return x.numpy()\n")
     monkeypatch.syspath_prepend("site-packages")
     text = "import plotter\nfor _ in range(3):\n    plotter.plot(torch.ones(2).to('mps'))"
-    (finding,) = play(text)[0].findings
-    assert (Path(finding.file).name, finding.line, finding.count) == ("plotter.py", 2, 3)
-    assert "main.py" in finding.message and "plotter.plot(" in finding.message
+    (finding,) = play(text + "\nplotter.plot(torch.zeros(2).to('mps'))")[0].findings
+    assert (Path(finding.file).name, finding.line, finding.count) == ("plotter.py", 2, 4)
+    assert finding.message.count("main.py") == 2
+    assert "plotter.plot(torch.ones" in finding.message and "(torch.zeros" in finding.message
 
 
 @pytest.mark.parametrize("legacy", [False, True])
@@ -163,6 +223,7 @@ def test_the_fallback_setting_excuses_only_a_missing_kernel(monkeypatch):
 def test_a_block_leaves_torch_as_it_was_even_after_an_error():
     owners = (torch, torch.cuda, torch.mps, torch.backends.mps, torch.accelerator, torch.Tensor)
     owners += (torch.serialization, torch.UntypedStorage, torch._C, threading.Thread)
+    owners += (torch.nn.functional, torch._tensor, torch.nn.parallel)
     with ckptconv.rehearse():  # the first one imports parts of torch
         pass
     before = [dict(vars(owner)) for owner in owners]

@@ -15,8 +15,9 @@ Keywords: TypeAlias = dict[str, Any]
 Function: TypeAlias = Callable[..., Any]
 
 NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
-JOINERS = frozenset(  # these take no number from the CPU, as elementwise calls do
-    getattr(torch, name) for name in ("cat", "concat", "concatenate", "stack", "hstack", "vstack")
+_TAKE_NO_NUMBER = frozenset(  # from the CPU, as elementwise calls do
+    getattr(torch, name)
+    for name in ("cat", "concat", "concatenate", "stack", "hstack", "vstack", "embedding")
 )
 _FIXED_MOVES: dict[Any, tuple[str | None, torch.dtype | None]] = {
     Tensor.cuda: ("cuda", None),
@@ -142,7 +143,7 @@ def operands(func: Function, args: Args, kwargs: Keywords) -> list[Tensor]:
 
 
 def is_number(tensor: Tensor, func: Function) -> bool:
-    return tensor.dim() == 0 and func not in JOINERS
+    return tensor.dim() == 0 and func not in _TAKE_NO_NUMBER
 
 
 def index_tensors(index: Any) -> list[Tensor]:
@@ -162,6 +163,11 @@ def gathers(index: Any) -> bool:
         isinstance(i, list) or (getattr(i, "ndim", 0) and not isinstance(i, Tensor)) for i in items
     )
     return any(is_array) or any(t.dim() for t in index_tensors(index))
+
+
+def widened_for(tensor: Tensor, value: Tensor) -> Tensor:
+    """A value that was narrowed for MPS, as it must be to be put into that CPU tensor."""
+    return value.to(tensor.dtype) if NARROWER.get(tensor.dtype) is value.dtype else value
 
 
 def stray_gradients(func: Function, args: Args, kwargs: Keywords) -> list[Tensor]:

@@ -56,6 +56,7 @@ def answer_habits(patches: Patches, device: str, note: Callable[[Fault], None]) 
                 name, (), {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype}
             ),
         )
+    patches.wrap(torch.nn.parallel, "data_parallel", _noting(_on_one_device, note))
     patches.wrap(torch.cuda.device, "__init__", partial(_choose_no_card, note))
     patches.wrap(torch, "set_default_tensor_type", _set_default_type)
     patches.wrap(torch, "set_default_device", _set_default_device)
@@ -70,6 +71,19 @@ def _noting(instead: Callable[..., Any], note: Callable[[Fault], None]) -> Calla
         return instead(*args, **kwargs)
 
     return wrapper
+
+
+def _on_one_device(
+    module: torch.nn.Module,
+    inputs: Any,
+    device_ids: Any = None,
+    output_device: Any = None,
+    dim: int = 0,
+    module_kwargs: Any = None,
+) -> Any:
+    """For data_parallel, which has no way to pass through as DataParallel does."""
+    given = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
+    return module(*given, **(module_kwargs or {}))
 
 
 def _is_no_card(device: Any) -> bool:

@@ -37,6 +37,9 @@ MIXED = Fault(
 UNMOVED_PARAMETER = MIXED._replace(
     help="A parameter is on the CPU. Call .to(device) on its module, or make it with device=device."
 )
+UNMOVED_MODULE_HELP = (
+    "The whole {} module is on the CPU. Call .to(device) on it, which mends all of its lines."
+)
 CPU_DESTINATION = MIXED._replace(
     help="The tensor that this writes to is on the CPU. Make it on the device, or call .cpu() on "
     "what is written to it.",

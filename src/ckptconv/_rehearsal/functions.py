@@ -210,6 +210,7 @@ class Functions(express.Mode):
                     faults.CPU_DESTINATION if strays[0] is tensor else faults.MIXED,
                     made_at(strays[0]),
                 )
+                call.args = tensor, index, calls.widened_for(tensor, value[0])
         return self.run(call)
 
     def _numpy(self, func: Function, args: Args, kwargs: Keywords) -> Any:

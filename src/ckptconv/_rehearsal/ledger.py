@@ -12,6 +12,7 @@ from . import places
 from .faults import Fault
 from .places import Owner, Place
 
+_MOST_CALLERS = 5
 _LOADERS = {"load": "f", "load_file": "filename"}  # of torch and safetensors, and their file
 
 
@@ -19,6 +20,7 @@ class Ledger:
     def __init__(self, entries: list[ProgramFinding] | None = None) -> None:
         self.entries = [] if entries is None else entries
         self._entries: dict[tuple[str, Place], ProgramFinding] = {}
+        self._callers: dict[tuple[str, Place], set[Place]] = {}
         self._lock = threading.Lock()
         self._start = os.getcwd()
 
@@ -28,36 +30,47 @@ class Ledger:
     def add(
         self, fault: Fault, place: Place, severity: str = BLOCKER, made: Place | None = None
     ) -> None:
+        key = fault.code, place
         with self._lock:
-            if (entry := self._entries.get((fault.code, place))) is not None:
-                entry.count += 1
-                return
-            message = fault.repair if severity == NOTE else fault.message
-            more = " The code here catches that error." if severity == WARNING else ""
-            if made is not None and made.file:
-                more += f" The CPU tensor was made at {self.shown(made)}: {made.source}"
-            if more := more + self._caller(place):
-                message = message.rstrip(".!") + "." + more
-            advice = fault.help + _conversion(fault)
-            entry = ProgramFinding(
-                fault.code, severity, place.file, place.line, message, advice, 1, place.source
-            )
-            self._entries[fault.code, place] = entry
-            self.entries.append(entry)
+            if (entry := self._entries.get(key)) is None:
+                entry = self._entries[key] = self._entry(fault, place, severity, made)
+                self.entries.append(entry)
+            entry.count += 1
+            named, own = self._callers.setdefault(key, set()), _own_caller(place)
+            if own is not None and own not in named and len(named) < _MOST_CALLERS:
+                lead = "It also led" if named else "Your code led"
+                _extend(entry, f"{lead} here from {self.shown(own)}: {own.source}")
+                named.add(own)
+
+    def _entry(
+        self, fault: Fault, place: Place, severity: str, made: Place | None
+    ) -> ProgramFinding:
+        message = fault.repair if severity == NOTE else fault.message
+        advice = fault.help + _conversion(fault)
+        entry = ProgramFinding(
+            fault.code, severity, place.file, place.line, message, advice, 0, place.source
+        )
+        if severity == WARNING:
+            _extend(entry, "The code here catches that error.")
+        if made is not None and made.file:
+            _extend(entry, f"The CPU tensor was made at {self.shown(made)}: {made.source}")
+        return entry
 
     def add_repair(self, fault: Fault, made: Place | None = None) -> None:
         self.add(fault, places.place_of(places.outside_torch()), NOTE, made)
 
-    def _caller(self, place: Place) -> str:
-        frame = places.outside_torch()
-        if (
-            frame is None
-            or places.place_of(frame) != place
-            or places.owner_of(frame) is Owner.PROGRAM
-        ):
-            return ""
-        own = places.nearest_own()
-        return f" Your code led here from {self.shown(own)}: {own.source}" if own.file else ""
+
+def _extend(entry: ProgramFinding, sentence: str) -> None:
+    entry.message = f"{entry.message.rstrip('.!')}. {sentence}"
+
+
+def _own_caller(place: Place) -> Place | None:
+    """If that line is running, and is a library's, the nearest line of the program."""
+    frame = places.outside_torch()
+    if frame is None or places.place_of(frame) != place or places.owner_of(frame) is Owner.PROGRAM:
+        return None
+    own = places.nearest_own()
+    return own if own.file else None
 
 
 def _conversion(fault: Fault) -> str:

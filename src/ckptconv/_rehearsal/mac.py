@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import platform
 import time
 from collections.abc import Callable
@@ -162,6 +163,12 @@ def _generator_device(device: Any, stage: Stage) -> torch.Generator:
 
 class _OnMps(_Generator):
     device = torch.device("mps")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.Generator, (self.device,), super().__reduce__()[2]
+
+    def clone_state(self) -> torch.Generator:
+        return copy.copy(self)
 
 
 def generator_class(make: Callable[[Any], torch.Generator]) -> type:

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import calls, faults, internals, kernels, places
 from .calls import Args, Keywords, tensors_in
 from .internals import Operator
-from .marks import MPS, UNSETTLED, Mark, made_at, mark, mark_of, on_cpu
+from .marks import MPS, UNSETTLED, Mark, mark, mark_of, on_cpu
 from .stage import Call, Stage, ThreadState
 
 _COPIES = ("copy_", "_foreach_copy_", "set_", "resize_as_")
@@ -119,7 +119,7 @@ class Operators(internals.DispatchMode):
             if written
             else faults.MIXED
         )
-        self._stage.fault(fault, made_at(strays[0]))
+        self._stage.stray(strays[0], fault)
 
 
 def is_odd(result: Any) -> bool:

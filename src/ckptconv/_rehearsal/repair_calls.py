@@ -125,7 +125,11 @@ class RepairedCalls(express.Mode):
         moved = [t for t in calls.index_tensors(index) if t.is_mps and tensor.is_cpu]
         fault = faults.INDICES if moved else faults.MIXED
         if value and isinstance(value[0], Tensor) and value[0].dim() and calls.gathers(index):
-            moved += value if {value[0].device.type, tensor.device.type} == {"cpu", "mps"} else ()
+            if tensor.is_cpu and value[0].is_mps:
+                self._note(fault)
+                args = tensor, index, calls.widened_for(tensor, value[0].cpu())
+            elif tensor.is_mps and value[0].is_cpu:
+                moved += value
         return self._run_with(func, args, kwargs, moved, fault)
 
     def _pack(self, func: Function, args: Args, kwargs: Keywords) -> Any:

@@ -5,12 +5,17 @@ from __future__ import annotations
 import os
 import warnings
 
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
 from .._tables.findings import BLOCKER, WARNING
 from . import faults, places
 from .calls import Args, Function, Keywords
 from .faults import Fault
 from .ledger import Ledger
+from .marks import made_at
 from .places import Place
+from .unmoved import tensors_of, unmoved_module
 
 
 class Stage:
@@ -20,16 +25,31 @@ class Stage:
         self.cuda_asked: Place | None = None
         self.fallback: bool | None = None  # until the program imports torch, which reads it then
         self._warned: set[str] = set()
+        # For each tensor of a module that was left on the CPU, its fault and where that was met.
+        self._unmoved = WeakIdKeyDictionary()
 
-    def fault(self, fault: Fault, made: Place | None = None) -> None:
+    def fault(self, fault: Fault, made: Place | None = None, place: Place | None = None) -> None:
         """It returns, for the program to go on as if corrected, unless the program expects it."""
-        place = places.place_of(places.outside_torch())
+        place = place or places.place_of(places.outside_torch())
         is_probe = places.expects(place, fault.error, fault.message)
         self.uses += fault.code == "cuda" and not is_probe
         for ledger in self.ledgers:
             ledger.add(fault, place, WARNING if is_probe else BLOCKER, made)
         if is_probe:
             raise fault.error(fault.message)
+
+    def stray(self, tensor: Tensor, fault: Fault) -> None:
+        if tensor in self._unmoved:
+            fault, place = self._unmoved[tensor]
+            self.fault(fault, made_at(tensor), place)
+        elif (module := unmoved_module(tensor)) is None:
+            self.fault(fault, made_at(tensor))
+        else:
+            advice = faults.UNMOVED_MODULE_HELP.format(type(module).__name__)
+            fault, place = fault._replace(help=advice), places.place_of(places.outside_torch())
+            self.fault(fault, made_at(tensor))  # a probe ends here, and excuses no other line
+            for each in tensors_of(module):
+                self._unmoved[each] = fault, place
 
     def read_settings(self) -> None:
         if self.fallback is None:
