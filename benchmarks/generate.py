@@ -16,6 +16,8 @@ MODEL = "distilbert/distilgpt2"
 
 device = sys.argv[1]
 model = AutoModelForCausalLM.from_pretrained(MODEL).to(device)
+for weight in model.parameters():  # a move copies them, so the plain run must not keep the file's
+    weight.data = weight.data.clone()
 prompt = AutoTokenizer.from_pretrained(MODEL)("The harbour freezes", return_tensors="pt").to(device)
 with repairing("mps", Ledger()) if "--mps-repairs" in sys.argv else nullcontext():
     for _ in sys.stdin:

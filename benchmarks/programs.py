@@ -14,6 +14,7 @@ PROGRAM = Path(__file__).with_name("generate.py")
 OURS = [sys.executable, "-m", "ckptconv"]
 COMMANDS = {
     "Plain": [sys.executable, PROGRAM, "cpu"],
+    "Plain again, to show the noise": [sys.executable, PROGRAM, "cpu"],
     "`run --device cpu`": [*OURS, "run", "--device", "cpu", PROGRAM, "cuda"],
     "`run`'s checks for MPS, on CPU tensors": [sys.executable, PROGRAM, "cpu", "--mps-repairs"],
     "`rehearse`": [*OURS, "rehearse", PROGRAM, "mps"],
