@@ -240,6 +240,23 @@ def test_a_block_leaves_torch_as_it_was_even_after_an_error():
     assert not torch.overrides.has_torch_function([x])
 
 
+@pytest.mark.parametrize("around", ["suppress(RuntimeError)", "torch.device('meta')"])
+def test_what_surrounds_the_first_block_is_not_taken_for_a_changed_torch(around, monkeypatch):
+    monkeypatch.setattr(session, "_tried", [])
+    text = f"""
+        import ckptconv
+        from contextlib import suppress
+        torch.set_default_dtype(torch.float64)
+        try:
+            with {around}, ckptconv.rehearse() as rehearsal:
+                torch.arange(2, device="mps")
+        finally:
+            torch.set_default_dtype(torch.float32)
+        print(rehearsal.ready)
+    """
+    assert play(text, rehearses=False)[1] == "True\n"
+
+
 def test_a_torch_that_has_changed_too_much_is_named(monkeypatch):
     monkeypatch.setattr(session, "_tried", [])
     monkeypatch.setattr(stand_in.internals, "redispatch_function", None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -95,8 +96,13 @@ def _restore_default_device(before: torch.device | None) -> None:
 
 def try_out() -> bool:
     """Whether the stand-in works on this torch."""
+    with ThreadPoolExecutor() as pool:  # away from the caller's modes, and from its `try`
+        return pool.submit(_trial).result()
+
+
+def _trial() -> bool:
     ledger = Ledger()
-    with stand_in(ledger), torch.enable_grad():
-        moved = torch.nn.functional.relu(torch.ones(2, device="cpu").to("mps"))
-        (moved + torch.ones(2, device="cpu")).numpy()
+    with stand_in(ledger):
+        stray = torch.ones(2, dtype=torch.float32)
+        (torch.nn.functional.relu(stray.to("mps")) + stray).numpy()
     return [entry.code for entry in ledger.entries] == ["mixed-devices", "numpy"]
