@@ -46,6 +46,22 @@ REPAIRABLE = {
         v = torch.zeros_like(x, dtype=torch.float64)  # float64: v = torch.zeros_like(x)
         show(y * z + w + v)
     """,
+    "other ways to float64": """
+        x, half = torch.rand(3).to("mps"), torch.tensor(np.float64(0.5))
+        a = x.sum() * half  # float64: a = x.sum() * half.float()
+        b = x.long() / half  # float64: b = x.long() / half.float()
+        c = torch.zeros_like(x, dtype=float)  # float64: c = torch.zeros_like(x)
+        d = x.softmax(0, torch.float64)  # float64: d = x.softmax(0)
+        torch.set_default_dtype(torch.float64)
+        e = torch.arange(0.0, 3, device="mps")  # float64: e = torch.arange(3, device="mps").float()
+        torch.set_default_dtype(torch.float32)
+        show(a + b + c + d + e, x * half, x.sum() < half)
+    """,
+    "a grid, and where to split": """
+        x, at = torch.rand(3).to("mps"), torch.tensor([1]).to("mps")
+        rows, columns = torch.meshgrid(x, torch.ones(2), indexing="ij")  # mixed-devices: rows, columns = torch.meshgrid(x, torch.ones(2).to("mps"), indexing="ij")
+        show(*(rows + columns).tensor_split(at))  # mixed-devices: show(*(rows + columns).tensor_split(at.cpu()))
+    """,
     "a double model": """
         model = nn.Linear(3, 2).double()
         model.to("mps")  # float64: model.float().to("mps")
@@ -182,7 +198,17 @@ REPAIRABLE = {
         torch.rand(1, device=x.device)
         torch.cuda.set_rng_state(state)  # fix: torch.set_rng_state(state)
         torch.cuda.memory_summary()  # cuda: pass
+        torch.cuda.nvtx.range_push("step")  # cuda: pass
+        show(torch.cuda.initial_seed())  # cuda: show(0)
         show(x, torch.rand(1, device=x.device))
+    """,
+    "CUDA as the default type": """
+        torch.set_default_tensor_type(torch.cuda.FloatTensor)  # cuda: torch.set_default_device("mps")
+        w = torch.Tensor([1, 2])  # fix: w = torch.tensor([1.0, 2])
+        kept = w.cpu()  # fix: kept = w.cpu().clone()
+        w += torch.ones(2)
+        torch.set_default_tensor_type(torch.FloatTensor)  # fix: torch.set_default_device(None)
+        show(w, kept, torch.Tensor([3]).numpy())
     """,
     "a float64 file": """
         w = torch.rand(2, dtype=torch.float64)
@@ -221,6 +247,7 @@ CORRECT = {
         x = x * torch.tensor(2.0, dtype=torch.float64)
         x[torch.tensor([0])] = 0
         x[1:3] = torch.ones(2)
+        show(torch.ones(2).fill_(x.sum()))
         home = torch.zeros(4).copy_(x)
         show(x[torch.tensor([True, False, True, False])], home, x.numpy(force=True))
         show(torch.ones(2, dtype=torch.float64).to("mps", torch.float32))
@@ -279,6 +306,26 @@ CORRECT = {
         show(isinstance(tagged, Tagged) + 0, tagged.shape, tagged.size(1), tagged + fixed)
         show(torch.fx.symbolic_trace(Flat())(x))
     """,
+    "copies into float64": """
+        x, home = torch.rand(2).to("mps"), torch.zeros(4, dtype=torch.float64)
+        home[:2] = x
+        home[2:].copy_(x, non_blocking=True)
+        show(home, torch.as_tensor(x, dtype=torch.float64, device="cpu"))
+    """,
+    "gradients of its own": """
+        class Twice(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, factor, x, number):
+                return x * factor, x.cpu()
+            @staticmethod
+            def backward(ctx, g, _):
+                return None, torch.from_numpy(g.cpu().numpy() * 2).to(g.device), torch.tensor(1.0)
+        w = torch.rand(2).to("mps").requires_grad_()
+        w.grad = torch.ones_like(w)
+        w.register_hook(lambda g: None)
+        Twice.apply(2, w, w.sum())[0].sum().backward()
+        show(w.grad)
+    """,
     "checkpointing": """
         from torch.utils.checkpoint import checkpoint
         model, x = nn.Linear(3, 3).to("mps"), torch.rand(2, 3).to("mps")
@@ -294,9 +341,29 @@ UNREPAIRABLE = {
         torch.rand(2, generator=torch.Generator("mps"))  # generator-device: pass
         torch.rand(2, device="mps", generator=torch.Generator("mps"))
     """,
+    "gradients made on the CPU": """
+        class Twice(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, factor, x: x * factor)
+            backward = staticmethod(lambda ctx, g: (None, torch.from_numpy(g.cpu().numpy() * 2)))
+        w = torch.rand(2).to("mps").requires_grad_()
+        w.grad = torch.ones(2)  # mixed-devices: pass
+        Twice.apply(2, w * w).sum().backward()  # mixed-devices: pass
+        w.register_hook(lambda g: g.cpu())
+        (w * w).sum().backward()  # mixed-devices: pass
+        torch.optim.SGD([w]).step()
+    """,
+    "a random state on the device": """
+        torch.save(torch.get_rng_state(), "state.pt")
+        torch.set_rng_state(torch.load("state.pt", map_location="mps"))  # mixed-devices: pass
+    """,
+    "a view as float64": """
+        x = torch.zeros(2).to("mps").view(torch.float64)  # float64: pass
+        x + x
+    """,
     "a kernel's limit": """
         lstm = nn.LSTM(2, 4, proj_size=2).to("mps")
         lstm(torch.ones(1, 1, 2).to("mps"))  # kernel-limit: pass
+        lstm.share_memory()  # kernel-limit: pass
     """,
 }
 MISSING_KERNEL = """
@@ -332,6 +399,7 @@ def play(text, rehearses=True, repair_for=None):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(sys, path=["", *sys.path], argv=[]))
         stack.enter_context(contextlib.redirect_stdout(printed))
+        stack.callback(sys.modules.update, __main__=sys.modules["__main__"])
         session.enter(stack, rehearses, repair_for)
         ending = program.run()
     return session.finish(ending.code == 0), printed.getvalue(), ending

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from small_programs import (
     CORRECT,
     MISSING_KERNEL,
@@ -123,7 +124,7 @@ NET = """
         def forward(net, x):
             x = net.first(x)  # mixed-devices: pass
             x = net.norm(x)
-            return net.last(x)
+            return net.last(x) + x @ net.last.weight.T * (net.last.bias[:2] > 0)
     train(Net(), torch.rand(4, 3).to("mps"))
 """
 
@@ -137,8 +138,73 @@ def test_a_whole_module_left_on_the_cpu_is_one_mistake():
 
 def test_two_layers_left_on_the_cpu_are_two_mistakes():
     text = NET.replace("BatchNorm1d(4)", "BatchNorm1d(4).to('mps')")
-    sources = [finding.source.partition("  #")[0] for finding in play(text)[0].findings]
-    assert sources == ["x = net.first(x)", "return net.last(x)"]
+    sources = [finding.source[:16] for finding in play(text)[0].findings]
+    assert sources == ["x = net.first(x)", "return net.last("]
+
+
+def test_a_library_s_module_left_on_the_cpu_is_one_mistake(monkeypatch):
+    Path("site-packages").mkdir()
+    Path("site-packages/zoo.py").write_text(
+        "import torch\nclass Net(torch.nn.Linear):\n    def forward(self, x):\n"
+        "        places = torch.ones(2, device=self.weight.device)\n"
+        "        x = super().forward(x)\n        return x + places\n"
+    )
+    monkeypatch.syspath_prepend("site-packages")
+    (finding,) = play("import zoo\nzoo.Net(2, 2)(torch.ones(2).to('mps'))")[0].findings
+    assert "The whole Net module" in finding.help and "zoo.Net(2, 2)" in finding.message
+
+
+def test_layers_in_a_plain_list_are_named_as_such():
+    (finding,) = play("""
+        class Stack(nn.Linear):
+            def encode(self, x):
+                return self.layers[0](self(x))
+        model = Stack(2, 2)
+        model.layers = [nn.Linear(2, 2)]
+        model.to("mps").encode(torch.ones(2).to("mps"))
+    """)[0].findings
+    assert "nn.ModuleList" in finding.help
+
+
+def test_each_stray_of_a_line_is_traced():
+    text = "mean = torch.ones(2)\nspread = torch.ones(2)\n(mean.to('mps') - mean) / spread"
+    (finding,) = play(text)[0].findings
+    assert ": mean = torch" in finding.message and ": spread = torch" in finding.message
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_autocast_goes_by_the_pretended_device(mode):
+    with ckptconv.rehearse() as rehearsal, mode():
+        x = torch.ones(2, 2).to("mps")
+        layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2)).to("mps").half()
+        with torch.autocast("mps"):
+            assert layers(x).is_mps
+        with torch.autocast("cpu"):
+            assert [(t @ t).dtype for t in (x, x.cpu())] == [torch.float32, torch.bfloat16]
+        with pytest.raises(RuntimeError, match="dtype"):
+            layers(x)
+    assert rehearsal.ready
+
+
+def test_export_from_mps_is_refused_and_does_not_end_the_process():
+    with ckptconv.rehearse():
+        model, x = torch.nn.Linear(2, 2), torch.ones(2)
+        assert torch.export.export(model, (x,)).module()(x).equal(model(x))
+        with pytest.raises(RuntimeError, match="Do this step on the CPU"):
+            torch.export.export(model.to("mps"), (x.to("mps"),))
+
+
+def test_streams_profilers_and_own_generators_work():
+    with ckptconv.rehearse() as rehearsal:
+
+        class Own(torch.Generator):
+            def again(self):
+                return torch.Generator.manual_seed(self, 3)
+
+        with torch.mps.profiler.profile(), torch.Stream(device="mps"):
+            assert Own().again().initial_seed() == 3 and not isinstance(torch.Generator(), Own)
+        assert torch.accelerator.memory_stats()["allocated_bytes.all.peak"] == 0
+    assert [finding.code for finding in rehearsal.findings] == ["never-used-mps"]
 
 
 def test_it_looks_like_a_mac():
@@ -174,6 +240,23 @@ def test_a_file_that_would_not_load_gives_the_command_that_fixes_it(legacy):
     assert numbers(printed) == [0, 1]
 
 
+def test_a_float64_safetensors_file_is_named_and_can_be_repaired():
+    save_file({"w": torch.arange(2.0, dtype=torch.float64)}, "w.safetensors")
+    text = "import safetensors.torch as st\nshow(st.load_file('w.safetensors', 'mps')['w'] + 1)"
+    result, printed, _ = play(text)
+    (finding,) = result.findings
+    assert finding.code == "float64" and "ckptconv convert w.safetensors" in finding.help
+    result, repaired, _ = play(text, repair_for="mps")
+    assert result.ready and numbers(printed) == numbers(repaired) == [1, 2]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "load"), reason="this torch loads no TorchScript")
+def test_a_script_that_was_saved_on_mps_loads_there():
+    with ckptconv.rehearse():
+        torch.jit.trace(torch.nn.Linear(2, 2).to("mps"), torch.ones(2).to("mps")).save("s.pt")
+        assert torch.jit.load("s.pt").weight.is_mps and torch.jit.load("s.pt", "cpu").weight.is_cpu
+
+
 def test_a_probe_gets_the_error_that_it_expects():
     result, printed, _ = play("""
         x = torch.ones(1).to("mps")
@@ -206,6 +289,23 @@ def test_a_handler_that_is_not_there_for_this_error_excuses_nothing(handler, is_
     assert (result.ready, len(result.findings)) == (is_a_probe, 1)
 
 
+@pytest.mark.parametrize(
+    ("caller", "ready"),
+    [
+        ("try: widen(x)\nexcept TypeError: widen(x.cpu())", True),
+        ("with __import__('pytest').raises(TypeError): widen(x)", True),
+        ("try: widen(x)\nexcept TypeError: widen(x.cpu())\nwiden(x)", False),
+        ("try: widen(x)\nexcept Exception: widen(x.cpu())", False),
+        ("try: widen(x)\nexcept TypeError as error: print(error)", False),
+        ("try: x + torch.ones(1)\nexcept Exception as error: print('skipped', error)", False),
+        ("try: x + torch.ones(1)\nexcept RuntimeError: x.cpu() + torch.ones(1)", True),
+    ],
+)
+def test_a_caller_s_probe_counts_if_it_names_the_error_and_has_another_way(caller, ready):
+    result, _, ending = play(f"widen, x = lambda t: t.double(), torch.ones(1).to('mps')\n{caller}")
+    assert (ending.code, result.ready, len(result.findings)) == (0, ready, 1)
+
+
 def test_a_program_that_stays_on_the_cpu_is_not_ready():
     result = play("torch.ones(1).to('cuda' if torch.cuda.is_available() else 'cpu')")[0]
     (finding,) = result.findings
@@ -223,7 +323,7 @@ def test_the_fallback_setting_excuses_only_a_missing_kernel(monkeypatch):
 def test_a_block_leaves_torch_as_it_was_even_after_an_error():
     owners = (torch, torch.cuda, torch.mps, torch.backends.mps, torch.accelerator, torch.Tensor)
     owners += (torch.serialization, torch.UntypedStorage, torch._C, threading.Thread)
-    owners += (torch.nn.functional, torch._tensor, torch.nn.parallel)
+    owners += (torch.nn.functional, torch._tensor, torch.nn.parallel, torch.autograd.Function)
     with ckptconv.rehearse():  # the first one imports parts of torch
         pass
     before = [dict(vars(owner)) for owner in owners]

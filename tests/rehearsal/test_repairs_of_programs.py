@@ -57,6 +57,38 @@ def test_on_the_cpu_a_cuda_device_says_that_it_is_the_cpu():
 
 
 @pytest.mark.parametrize("device", ["cpu", "mps"])
+@pytest.mark.parametrize(
+    "parameter",
+    [
+        "torch.load('p.pt', map_location=device).to(device)",
+        "torch.load('p.pt', map_location=x.device).to(device)",
+        "torch.load('p.pt', lambda s, _: s.cuda(x.get_device()) if s.size() else s).to(device)",
+        "nn.Parameter(torch.ones(1, device=device.type)).to(device)",
+        "nn.Parameter(x).type(x.type())",
+        "nn.Parameter(x).to(copy.deepcopy(device))",
+    ],
+)
+def test_a_parameter_that_is_on_the_gpu_already_is_trained(parameter, device):
+    text = f"""
+        device = torch.device("cuda")
+        torch.save(nn.Parameter(torch.ones(1)), "p.pt")
+        x, model = torch.ones(1).to(device), nn.Module()
+        model.p = {parameter}
+        before = model.p.data.cpu()
+        model.p.sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.5).step()
+        show(before, model.p)
+    """
+    assert numbers(play(text, rehearses=device == "mps", repair_for=device)[1]) == [1, 0.5]
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
+def test_pinning_copies(device):
+    text = "x = torch.zeros(1)\nx.pin_memory().add_(1)\nshow(x)"
+    assert numbers(play(text, rehearses=device == "mps", repair_for=device)[1]) == [0]
+
+
+@pytest.mark.parametrize("device", ["cpu", "mps"])
 def test_seeding_cuda_seeds_the_device(device):
     text = """
         for _ in range(2):
@@ -73,12 +105,19 @@ def test_seeding_cuda_does_not_disturb_a_seeded_cpu():
     assert numbers(play(text, rehearses=False, repair_for="cpu")[1]) == plain_numbers(text)
 
 
-@pytest.mark.parametrize(("first", "dtype"), [("x.cuda()", "float32"), ("x", "float16")])
-def test_autocast_to_float16_stays_off_if_it_was_meant_for_cuda(first, dtype):
+@pytest.mark.parametrize(
+    ("first", "asked", "dtype"),
+    [
+        ("x.cuda()", "torch.half", "float32"),
+        ("x.cuda()", None, "float32"),
+        ("x", "torch.half", "float16"),
+    ],
+)
+def test_autocast_to_float16_stays_off_if_it_was_meant_for_cuda(first, asked, dtype):
     text = f"""
         x = torch.ones(1, 1)
         x = {first}
-        with torch.autocast(x.device.type, dtype=torch.float16):
+        with torch.autocast(x.device.type, dtype={asked}):
             print((x @ x).dtype)
     """
     assert play(text, rehearses=False, repair_for="cpu")[1] == f"torch.{dtype}\n"
@@ -126,6 +165,7 @@ def test_a_cuda_file_loads_with_its_views(legacy):
         ("torch.load('code.pt')", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1"),
         ("torch.ones(2).cuda().numpy()[0] = 5", "it is a copy"),
         ("torch.cuda.CUDAGraph().capture_begin()", "not emulated"),
+        ("nn.Linear(1, 1).cuda()(torch.ones(1).cuda().half())", "autocast stays off"),
     ],
 )
 def test_what_is_not_repaired_stops_with_an_explanation(line, advice):

@@ -119,8 +119,10 @@ def _text(result: Rehearsal, ending: Ending, rehearses: bool, start: str) -> Ite
         how = "was interrupted" if ending.code == INTERRUPTED else f"failed (exit {ending.code})"
         yield Line(f" The program {how}, with {faults} so far.{repairs}", "Not finished:", "red")
     elif result.ready:
+        caught = f" The program caught {count(len(result.findings), 'error')}, shown above."
         yield Line(
-            f" This was a rehearsal on the CPU, not a run on a Mac.{repairs}",
+            f"{caught if result.findings else ''} This was a rehearsal on the CPU, not a run on a "
+            f"Mac.{repairs}",
             "No fault found.",
             "green",
         )

@@ -34,17 +34,12 @@ NOT_TENSORS = frozenset([int, float, bool, str, type(None), slice, torch.Size])
 _SLICES = frozenset([int, slice, type(None), type(...)])
 MOVES = (Tensor.to, Tensor.type, Tensor.type_as, *_FIXED_MOVES)
 FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+SPLITS = (Tensor.tensor_split, torch.tensor_split)
 MIXING = frozenset(  # any of these tensors may be on the CPU
     [
         *(getattr(Tensor, f"{name}_as") for name in ("expand", "view", "reshape")),
         *(Tensor.copy_, Tensor.is_same_size, Tensor.is_set_to, Tensor.set_, Tensor.resize_as_),
-        *(
-            Tensor.tensor_split,
-            torch.tensor_split,
-            Tensor.new,
-            Tensor.new_tensor,
-            Tensor.module_load,
-        ),
+        *(*SPLITS, Tensor.new, Tensor.new_tensor, Tensor.module_load, Tensor.fill_),
         *(torch.is_same_size, torch.result_type, torch.broadcast_tensors, *FROM_DATA),
         *(
             torch.atleast_1d,
@@ -194,6 +189,14 @@ def unpinned(kwargs: Keywords | None) -> Keywords:
 def with_cuda_for_a_number(args: Args, kwargs: Keywords) -> Args:
     """To a program written for CUDA, `model.to(0)` and `torch.device(0)` mean the first card."""
     return (f"cuda:{args[0]}",) if len(args) == 1 and type(args[0]) is int and not kwargs else args
+
+
+def asked_dtype(args: Args, kwargs: Keywords) -> torch.dtype | None:
+    """By keyword, or last, as in x.softmax(0, torch.float64)."""
+    asked = kwargs.get("dtype", args[-1] if args else None)
+    if isinstance(asked, torch.dtype):
+        return asked
+    return _PYTHON_TYPES.get(asked) if type(asked) is type else None
 
 
 def device_type(device: Any) -> str:

@@ -32,12 +32,15 @@ def answer_habits(patches: Patches, device: str, note: Callable[[Fault], None]) 
         name=device, total_memory=memory_size(), major=0, minor=0, multi_processor_count=1
     )
     answers: dict[str, Callable[..., Any]] = {
-        **dict.fromkeys(("set_device", "init", "ipc_collect"), answer()),
+        **dict.fromkeys(
+            ("set_device", "init", "ipc_collect", "set_per_process_memory_fraction"), answer()
+        ),
         **dict.fromkeys(
             ("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"),
             answer(),
         ),
         "synchronize": lambda *_, **__: torch.mps.synchronize() if device == "mps" else None,
+        "initial_seed": torch.initial_seed,
         "current_device": answer(0),
         "get_device_name": answer(about.name),
         "get_device_properties": answer(about),
@@ -56,9 +59,11 @@ def answer_habits(patches: Patches, device: str, note: Callable[[Fault], None]) 
                 name, (), {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype}
             ),
         )
+    for name in ("range_push", "range_pop", "mark"):  # labels for NVIDIA's profiler
+        patches.set(torch.cuda.nvtx, name, lambda *_, **__: note(faults.CUDA_CALL))
     patches.wrap(torch.nn.parallel, "data_parallel", _noting(_on_one_device, note))
     patches.wrap(torch.cuda.device, "__init__", partial(_choose_no_card, note))
-    patches.wrap(torch, "set_default_tensor_type", _set_default_type)
+    patches.wrap(torch, "set_default_tensor_type", partial(_set_default_type, patches))
     patches.wrap(torch, "set_default_device", _set_default_device)
 
 
@@ -109,14 +114,22 @@ class _TensorType(type):
         return getattr(torch, cls.__name__)(*args).cuda()
 
 
-def _set_default_type(original: Callable[..., Any], kind: Any) -> None:
+def _set_default_type(patches: Patches, original: Callable[..., Any], kind: Any) -> None:
     name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
-    if not name.startswith("torch.cuda."):
+    is_cuda = name.startswith("torch.cuda.")
+    patches.set(torch.Tensor, "__init__", _follow_default_device if is_cuda else answer())
+    if not is_cuda:
         torch.set_default_device(None)
         original(kind)
         return
     torch.set_default_device("cuda")
     torch.set_default_dtype(getattr(torch, name.rpartition(".")[2]).dtype)
+
+
+def _follow_default_device(tensor: torch.Tensor, *args: Any, **_: Any) -> None:
+    """torch.Tensor(2, 3) heeds the default type, but not the default device."""
+    if type(tensor) is torch.Tensor and not calls.tensors_in(args[:1]):
+        tensor.data = tensor.to(torch.empty(0).device)
 
 
 def _set_default_device(original: Callable[..., Any], device: Any) -> None:

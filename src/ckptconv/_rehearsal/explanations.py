@@ -16,6 +16,14 @@ _EXPLANATIONS = {
     r"deserialize object on a CUDA device": (
         "This file is not read by torch.load. Fix it with `ckptconv convert FILE`."
     ),
+    r"No supported gpu backend|CUDAAccelerator": (
+        "Only the program's own files are told that CUDA is available, and it has asked a library "
+        'for CUDA. Choose "auto" or "mps" in its place.'
+    ),
+    r"DataLoader worker|bootstrapping phase": (
+        "Child processes are not repaired or rehearsed, and on a Mac each one imports the script "
+        "again. Try num_workers=0."
+    ),
     r"CUDA|NCCL|nccl|NVIDIA|dummy base class|nvcc|triton|flash_attn|_cuda_": (
         "This needs CUDA itself. Streams, events, graphs, NCCL and custom kernels are not "
         "emulated: look for an option that turns it off, or edit the line."
@@ -23,6 +31,10 @@ _EXPLANATIONS = {
     r"read-only|readonly|not writeable": (
         "If this array came from .numpy() on the GPU, it is a copy, and writing to it would not "
         "reach the tensor. If a copy will do, write .cpu().numpy()."
+    ),
+    r"same dtype|expected scalar type|type \(.+\) should be the same": (
+        "Away from CUDA its autocast stays off, and on MPS float64 becomes float32. If this line "
+        "counts on either, cast its operands to one dtype."
     ),
     r"same device|Placeholder storage|MPS|float64": (
         "No repair of this is certain to be right, so none was made. `ckptconv rehearse --repair` "

@@ -9,7 +9,7 @@ from functools import wraps
 from types import MethodType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, dtype
 from torch.overrides import TorchFunctionMode
 
 from . import internals
@@ -58,9 +58,11 @@ class _Method:
         @wraps(original)
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                if function_modes() == 1 and not has_lower_half:
+                if kwargs or type(args[-1]) is dtype:  # as view(torch.float64), which needs a look
+                    pass
+                elif function_modes() == 1 and not has_lower_half:
                     return past_modes(original, (), args, kwargs)
-                if function_modes() == 1 and dispatch_modes() == 1:
+                elif function_modes() == 1 and dispatch_modes() == 1:
                     with without_dispatch():
                         return past_modes(original, (), args, kwargs)
             except Exception:  # an argument may have to be asked, as torch.fx's proxies do

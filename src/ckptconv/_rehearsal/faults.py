@@ -40,6 +40,9 @@ UNMOVED_PARAMETER = MIXED._replace(
 UNMOVED_MODULE_HELP = (
     "The whole {} module is on the CPU. Call .to(device) on it, which mends all of its lines."
 )
+LISTED_MODULE_HELP = (
+    "This {} is in a plain list, which .to(device) does not reach. Use nn.ModuleList."
+)
 CPU_DESTINATION = MIXED._replace(
     help="The tensor that this writes to is on the CPU. Make it on the device, or call .cpu() on "
     "what is written to it.",
@@ -58,6 +61,20 @@ LENGTHS = MIXED._replace(
 GRADIENT = MIXED._replace(
     message="invalid gradient at index 0 - expected device mps:0 but got cpu",
     help="Make the gradient that is passed in on its output's device, as torch.ones_like does.",
+)
+OWN_GRADIENT = GRADIENT._replace(
+    help="A gradient that you assign, or return from a hook or a backward, must be on its tensor's "
+    "device. Move it with .to(x.device)."
+)
+SPLIT_POINTS = MIXED._replace(
+    message="tensor_split expected tensor_indices_or_sections to be on cpu, but it's on mps:0",
+    help="Call .cpu() on the indices.",
+    repair=INDICES.repair,
+)
+RANDOM_STATE = MIXED._replace(
+    error=TypeError,
+    message="RNG state must be a torch.ByteTensor",
+    help="Call .cpu() on the state. A map_location that names the GPU moves it with the weights.",
 )
 NUMPY = Fault(
     "numpy",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,11 @@ from .loaded import tensors_inside
 from .marks import MPS, mark_of_storage, mark_storage, on_mps
 from .patches import Patches
 from .stage import Stage, ThreadState
+from .unmoved import tensors_of
+
+
+def _key(file: Any) -> object:
+    return os.path.realpath(file) if isinstance(file, str | os.PathLike) else file
 
 
 def rehearse_files(patches: Patches, stage: Stage, state: Callable[[], ThreadState]) -> None:
@@ -43,15 +49,28 @@ def rehearse_files(patches: Patches, stage: Stage, state: Callable[[], ThreadSta
             tensor.data = tensor.data.to(calls.NARROWER[tensor.dtype])
         return result
 
+    saved_on_mps: set[object] = set()  # TorchScript's writer sees the true device
+
+    def save_script(
+        original: Callable[..., Any], module: Any, f: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        saved_on_mps.discard(_key(f))
+        if (own := list(tensors_of(module))) and all(map(on_mps, own)):
+            saved_on_mps.add(_key(f))
+        return original(module, f, *args, **kwargs)
+
     def load_script(
         original: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         module = original(f, "cpu", *args, **kwargs)
+        map_location = map_location or ("mps" if _key(f) in saved_on_mps else None)
         return module if map_location is None else module.to(map_location)
 
     owner, name = internals.STORAGE_TAGS
     patches.set(owner, name, [(0, tag, restore), *getattr(owner, name)])
     patches.wrap(torch, "load", load)
+    for saver in (torch.jit, *internals.SCRIPT_MODULES):
+        patches.wrap(saver, "save", save_script)
     patches.wrap(torch.jit, "load", load_script)
     for method, location in {
         "cuda": "cuda",

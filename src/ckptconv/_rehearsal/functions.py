@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import calls, express, faults, internals, kernels, places, shortcut
+from . import autocast, calls, express, faults, gradients, internals, kernels, places, shortcut
 from .calls import NARROWER, Args, Function, Keywords, tensors_in
 from .marks import MPS, UNSETTLED, Mark, made_at, mark, mark_of, on_cpu, on_mps
 from .operators import is_odd
@@ -41,6 +41,8 @@ class Functions(express.Mode):
         kwargs = calls.unpinned(kwargs)
         if func in calls.QUERIES or not self._stage.ledgers:  # a thread may outlive the rehearsal
             return func(*args, **kwargs)
+        if func is Tensor.view and calls.asked_dtype(args, kwargs) is not None:
+            return self._settled(Call(func, args, kwargs), func(*args, **kwargs))
         if func in calls.VIEWS and (result := shortcut.view(func, args, kwargs)) is not None:
             return result
         if (handler := _HANDLERS.get(func)) is not None:
@@ -60,7 +62,7 @@ class Functions(express.Mode):
         state = self._state
         outer, state.call = state.call, call
         try:
-            result = call.func(*call.args, **call.kwargs)
+            result = autocast.run(call)
         except RuntimeError:
             if not (call.is_mixed and any(t.dtype in NARROWER for t in tensors_in(call.args))):
                 raise
@@ -182,7 +184,7 @@ class Functions(express.Mode):
         if crosses:
             mark(result, target)
             if result.grad_fn is not None:
-                result.grad_fn.register_hook(lambda grads, _: _carried_back(grads, source))
+                result.grad_fn.register_hook(lambda grads, _: gradients.carried_back(grads, source))
         if target is MPS and result is not tensor:
             self._is_too_much(result)
         return result
@@ -228,6 +230,25 @@ class Functions(express.Mode):
             mark(gradient, mark_of(tensor))
         return gradient
 
+    def _set_gradient(self, func: Function, args: Args, _: Keywords) -> Any:
+        return func(args[0], gradients.checked(args[1], on_mps(args[0]), self._stage))
+
+    def _hook(self, func: Function, args: Args, _: Keywords) -> Any:
+        return func(args[0], gradients.checked_hook(args[1], self._stage))
+
+    def _grid(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        """It only takes views, so the lower half never sees its operands together."""
+        given = tensors_in(args)
+        if any(map(on_mps, given)) and (strays := list(filter(on_cpu, given))):
+            self._stage.stray(strays[0], faults.MIXED)
+            args = calls.replaced(args, lambda t: self._moved(_narrowed(t), MPS, None, {}))
+        return self.run(Call(func, args, kwargs))
+
+    def _split(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        if any(isinstance(points, Tensor) and on_mps(points) for points in args[1:2]):
+            self._stage.fault(faults.SPLIT_POINTS)
+        return self.run(Call(func, args, kwargs))
+
     def _backward(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         with self:
             strays = calls.stray_gradients(func, args, kwargs)
@@ -236,7 +257,7 @@ class Functions(express.Mode):
         with self:
             found = internals.redispatch_function(func, (), args, kwargs)
         pairs = zip(found, args[1], strict=True) if isinstance(found, tuple) else None
-        return found if pairs is None else tuple(_beside(*pair) for pair in pairs)
+        return found if pairs is None else tuple(gradients.beside(*pair) for pair in pairs)
 
     def _copy(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         with self:
@@ -278,21 +299,6 @@ def _narrowed(tensor: Tensor) -> Tensor:
     return tensor.to(NARROWER[tensor.dtype])
 
 
-def _beside(gradient: Tensor | None, tensor: Any) -> Tensor | None:
-    if gradient is not None and isinstance(tensor, Tensor) and on_mps(gradient) != on_mps(tensor):
-        gradient = gradient.clone()
-        mark(gradient, mark_of(tensor))
-    return gradient
-
-
-def _carried_back(gradients: tuple[Tensor | None, ...], source: Mark) -> tuple[Tensor | None, ...]:
-    with internals.without_functions():
-        copies = tuple(None if gradient is None else gradient.clone() for gradient in gradients)
-        for copy in tensors_in(copies):
-            mark(copy, source)
-    return copies
-
-
 def _with_numbered_devices(_: Functions, func: Function, args: Args, kwargs: Keywords) -> Any:
     """On a Mac, a bare number means MPS."""
     first = ["mps"] if args and type(args[0]) is int and func is internals.parse_to else args[:1]
@@ -312,6 +318,10 @@ _HANDLERS: dict[Any, Callable[[Functions, Function, Args, Keywords], Any]] = {
     Tensor.__deepcopy__: Functions._copy,
     **dict.fromkeys(calls.GIVEN_GRADIENTS, Functions._backward),
     calls.getter("grad"): Functions._gradient,
+    Tensor.grad.__set__: Functions._set_gradient,  # type: ignore[union-attr]
+    Tensor.register_hook: Functions._hook,
+    torch.meshgrid: Functions._grid,
+    **dict.fromkeys(calls.SPLITS, Functions._split),
     calls.getter("device"): lambda _, __, args, ___: _device_of(args[0]),
     calls.getter("is_mps"): lambda _, __, args, ___: _device_of(args[0]) is DEVICE,
     calls.getter("is_cpu"): lambda _, __, args, ___: _device_of(args[0]).type == "cpu",

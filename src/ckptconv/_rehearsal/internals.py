@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.jit import _trace
+from torch._subclasses import fake_tensor
+from torch.jit import _script, _trace
 from torch.utils import _device, _python_dispatch, checkpoint
 
 _C: Any = torch._C
@@ -19,6 +20,7 @@ without_operators = _python_dispatch._disable_current_modes
 redispatch_function: Callable[..., Any] = torch.overrides.redispatch_function
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 function_modes: Callable[[], int] = _C._len_torch_function_stack
+is_autocasting: Callable[[], bool] = _C._is_any_autocast_enabled  # on the CPU, at least
 function_mode_at = _C._get_function_stack_at
 pop_function_mode = _C._pop_torch_function_stack
 push_function_mode = _C._push_on_torch_function_stack
@@ -40,6 +42,8 @@ ACCELERATOR = _C, "_get_accelerator"
 STORAGE_TAGS = torch.serialization, "_package_registry"
 CHECKPOINT_CHECKS = checkpoint, "_allowed_determinism_checks_to_fns"
 PYTHON_HANDOVERS = [(m, "handle_torch_function") for m in (torch.nn.functional, torch._tensor)]
+FAKING = fake_tensor.FakeTensorConverter, "from_real_tensor"
+SCRIPT_MODULES = _script.ScriptModule, _script.RecursiveScriptModule
 SCRIPT_CALLS = (_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")
 TRACERS = (
     (_trace, "_check_trace"),
@@ -144,6 +148,12 @@ def _own_storage(tensor: Tensor) -> Any:
 
 def untyped(storage: Any) -> Any:
     return storage._untyped_storage if isinstance(storage, torch.TypedStorage) else storage
+
+
+def node_of(function: Any) -> type:
+    """The class of the grad_fn that an autograd.Function leaves."""
+    kind: type = function._backward_cls
+    return kind
 
 
 def is_in_backward() -> bool:

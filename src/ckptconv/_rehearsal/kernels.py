@@ -120,5 +120,6 @@ LIMITS = {  # by operator
 CALL_LIMITS = {  # for calls that the CPU takes apart
     torch.lstm: Limit(
         _has_projections, "LSTM with projections is not currently supported with MPS."
-    )
+    ),
+    torch.Tensor.share_memory_: Limit(lambda _: True, "_share_filename_: only available on CPU"),
 }

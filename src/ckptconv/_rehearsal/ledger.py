@@ -12,7 +12,10 @@ from . import places
 from .faults import Fault
 from .places import Owner, Place
 
-_MOST_CALLERS = 5
+_MOST_NAMED = 5  # other lines of one kind, in a message
+_MADE = "The CPU tensor was made at", "Another was made at"  # the first, and later ones
+_CALLED = "Your code led here from", "It also led here from"
+_CAUGHT = "The program catches that error."
 _LOADERS = {"load": "f", "load_file": "filename"}  # of torch and safetensors, and their file
 
 
@@ -20,7 +23,7 @@ class Ledger:
     def __init__(self, entries: list[ProgramFinding] | None = None) -> None:
         self.entries = [] if entries is None else entries
         self._entries: dict[tuple[str, Place], ProgramFinding] = {}
-        self._callers: dict[tuple[str, Place], set[Place]] = {}
+        self._named: dict[tuple[object, ...], set[Place]] = {}
         self._lock = threading.Lock()
         self._start = os.getcwd()
 
@@ -33,31 +36,30 @@ class Ledger:
         key = fault.code, place
         with self._lock:
             if (entry := self._entries.get(key)) is None:
-                entry = self._entries[key] = self._entry(fault, place, severity, made)
+                entry = self._entries[key] = _new_entry(fault, place, severity)
                 self.entries.append(entry)
+            elif severity == BLOCKER and entry.severity == WARNING:  # this time nothing catches it
+                entry.severity, entry.message = BLOCKER, entry.message.replace(f" {_CAUGHT}", "")
             entry.count += 1
-            named, own = self._callers.setdefault(key, set()), _own_caller(place)
-            if own is not None and own not in named and len(named) < _MOST_CALLERS:
-                lead = "It also led" if named else "Your code led"
-                _extend(entry, f"{lead} here from {self.shown(own)}: {own.source}")
-                named.add(own)
-
-    def _entry(
-        self, fault: Fault, place: Place, severity: str, made: Place | None
-    ) -> ProgramFinding:
-        message = fault.repair if severity == NOTE else fault.message
-        advice = fault.help + _conversion(fault)
-        entry = ProgramFinding(
-            fault.code, severity, place.file, place.line, message, advice, 0, place.source
-        )
-        if severity == WARNING:
-            _extend(entry, "The code here catches that error.")
-        if made is not None and made.file:
-            _extend(entry, f"The CPU tensor was made at {self.shown(made)}: {made.source}")
-        return entry
+            for leads, other in (_MADE, made), (_CALLED, _own_caller(place)):
+                named = self._named.setdefault((*key, leads), set())
+                if other and other.file and other not in named and len(named) < _MOST_NAMED:
+                    _extend(entry, f"{leads[bool(named)]} {self.shown(other)}: {other.source}")
+                    named.add(other)
 
     def add_repair(self, fault: Fault, made: Place | None = None) -> None:
         self.add(fault, places.place_of(places.outside_torch()), NOTE, made)
+
+
+def _new_entry(fault: Fault, place: Place, severity: str) -> ProgramFinding:
+    message = fault.repair if severity == NOTE else fault.message
+    advice = fault.help + _conversion(fault)
+    entry = ProgramFinding(
+        fault.code, severity, place.file, place.line, message, advice, 0, place.source
+    )
+    if severity == WARNING:
+        _extend(entry, _CAUGHT)
+    return entry
 
 
 def _extend(entry: ProgramFinding, sentence: str) -> None:
@@ -69,8 +71,7 @@ def _own_caller(place: Place) -> Place | None:
     frame = places.outside_torch()
     if frame is None or places.place_of(frame) != place or places.owner_of(frame) is Owner.PROGRAM:
         return None
-    own = places.nearest_own()
-    return own if own.file else None
+    return places.nearest_own()
 
 
 def _conversion(fault: Fault) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import platform
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 
 from . import calls, faults, internals, places
 from .cuda_habits import answer_habits, memory_size
+from .marks import on_mps
 from .patches import Patches, answer
 from .stage import Stage
 
@@ -55,6 +57,7 @@ def keep_eager(patches: Patches) -> None:
 def pretend(patches: Patches, stage: Stage) -> None:
     _offer_mps(patches)
     _withhold_cuda(patches, stage)
+    _check_random_states(patches, stage)
     patches.set(
         torch, "Generator", generator_class(lambda device: _generator_device(device, stage))
     )
@@ -105,12 +108,36 @@ def _offer_mps(patches: Patches) -> None:
             ),
             "current_accelerator": answer(torch.device("mps")),
             "current_stream": _Stream,
+            "memory_stats": lambda *_: defaultdict(int),
             "device_index": _Stream,
             "get_memory_info": lambda *_: (memory_size(), memory_size()),
         },
     )
     patches.set(*internals.ACCELERATOR, answer(torch.device("mps")))
     patches.set(torch, "Event", _Event)
+    patches.set(torch, "Stream", _stream_class())
+    patches.set_all(torch.mps.profiler, dict.fromkeys(("start", "stop"), nothing))
+
+
+def _stream_class() -> type:
+    real = torch.Stream
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device", args[0] if args else None)
+        return real(*args, **kwargs) if calls.device_type(device) == "cpu" else _Stream()
+
+    return _made_by(make, real)
+
+
+def _check_random_states(patches: Patches, stage: Stage) -> None:
+    def set_state(original: Callable[..., None], new_state: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(new_state, torch.Tensor) and on_mps(new_state):
+            stage.fault(faults.RANDOM_STATE)
+            new_state = new_state.cpu()
+        original(new_state, *args, **kwargs)
+
+    for owner in (torch, torch.random):
+        patches.wrap(owner, "set_rng_state", set_state)
 
 
 def _withhold_cuda(patches: Patches, stage: Stage) -> None:
@@ -145,6 +172,7 @@ def _withhold_cuda(patches: Patches, stage: Stage) -> None:
     for name, kind in {"Event": _Event, "Stream": _Stream}.items():
         patches.set(torch.cuda, name, type(name, (kind,), {"__init__": noted(kind.__init__)}))
     patches.set(torch.cuda, "stream", _Stream)
+    patches.set(torch.cuda, "CUDAGraph", type("CUDAGraph", (), {"__init__": noted(_no_graph)}))
     # These do nothing on a Mac, and raise nothing.
     patches.set(torch.cuda, "get_rng_state_all", lambda: [])
     patches.set_all(torch.cuda, dict.fromkeys(("set_rng_state", "set_rng_state_all"), answer()))
@@ -153,6 +181,10 @@ def _withhold_cuda(patches: Patches, stage: Stage) -> None:
     patches.set(torch.version, "cuda", None)
     patches.wrap(torch.distributed, "init_process_group", join_group)
     answer_habits(patches, "mps", stage.fault)
+
+
+def _no_graph(*_: Any, **__: Any) -> None:
+    raise faults.CUDA.error(faults.CUDA.message)
 
 
 def _generator_device(device: Any, stage: Stage) -> torch.Generator:
@@ -172,13 +204,18 @@ class _OnMps(_Generator):
 
 
 def generator_class(make: Callable[[Any], torch.Generator]) -> type:
-    """A stand-in for torch.Generator that every real one is an instance of."""
+    return _made_by(lambda device="cpu": make(device), _Generator)
 
-    class Maker(type):
-        def __call__(cls, device: Any = "cpu") -> torch.Generator:
-            return make(device)
+
+def _made_by(make: Callable[..., Any], real: type) -> type:
+    """A stand-in for that class. Every real one is an instance of it, and subclasses work."""
+
+    class Maker(type(real)):  # type: ignore[misc]
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return (make if cls is stand_in else super().__call__)(*args, **kwargs)
 
         def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, _Generator)
+            return issubclass(type(instance), real if cls is stand_in else cls)
 
-    return Maker("Generator", (), {"__module__": "torch"})
+    stand_in: type = Maker(real.__name__, (real,), {"__module__": "torch"})
+    return stand_in

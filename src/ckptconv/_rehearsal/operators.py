@@ -57,6 +57,8 @@ class Operators(internals.DispatchMode):
             where = UNSETTLED
         result = func(*args, **kwargs)
         self._mark_results(op, args, kwargs, result, where, call)
+        if where is not MPS and self._stage.unmoved:
+            self._stage.unmoved.pass_on(inputs, tensors_in([result]))
         return result
 
     def _mark_results(

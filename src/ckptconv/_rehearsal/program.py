@@ -5,12 +5,15 @@ from __future__ import annotations
 import builtins
 import importlib.util
 import os
+import pkgutil
 import runpy
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from .._errors import ReadError
@@ -18,6 +21,7 @@ from . import places
 from .places import Place
 
 INTERRUPTED = 130
+_run_module = vars(runpy)["_run_module_as_main"]  # what `python -m` calls
 
 
 class Ending(NamedTuple):
@@ -51,18 +55,10 @@ class Program(NamedTuple):
             )
 
     def run(self) -> Ending:
-        if self.is_module:
-            places.adopt(self.name)
-        sys.path[:1] = [
-            os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.name))
-        ]
         sys.argv = [self.name, *self.arguments]
         try:
             try:
-                if self.is_module:
-                    runpy.run_module(self.name, run_name="__main__", alter_sys=True)
-                else:
-                    runpy.run_path(self.start.file, run_name="__main__")
+                self._run_as_main()
                 ending = Ending(0)
             except SystemExit as stop:
                 ending = Ending(_exit_code(stop))
@@ -73,6 +69,23 @@ class Program(NamedTuple):
         except KeyboardInterrupt:
             return Ending(INTERRUPTED)
         return ending
+
+    def _run_as_main(self) -> None:
+        """It stays `__main__` afterwards, for threads and exit handlers that pickle its classes."""
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main)["__builtins__"] = builtins
+        if self.is_module:
+            places.adopt(self.name)
+            sys.path[:1] = [os.getcwd()]
+            _run_module(self.name)
+        elif pkgutil.get_importer(self.start.file) is not None:  # a folder, or a zip
+            sys.path[:1] = [self.start.file]
+            _run_module("__main__", alter_argv=False)
+        else:
+            sys.path[:1] = [os.path.dirname(os.path.realpath(self.name))]
+            main.__file__ = self.start.file
+            code = compile(Path(self.name).read_bytes(), main.__file__, "exec", dont_inherit=True)
+            exec(code, vars(main))
 
 
 def _exit_code(stop: SystemExit) -> int:

@@ -17,6 +17,8 @@ from .ledger import Ledger
 
 _OPERATORS = {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "truediv": "div"}
 _OPERATORS |= {"floordiv": "floor_divide", "mod": "remainder", "contains": "eq"}
+_ARITHMETIC = ("add", "sub", "mul", "div", "true_divide", "pow", "where", "maximum", "minimum")
+_FLOAT_FACTORIES = ("zeros", "ones", "empty", "eye", "rand", "randn", "linspace", "logspace")
 # These write to their statistics, and neither their names nor their schemas say so.
 _WITH_STATISTICS = {"batch_norm": (3, 4), "instance_norm": (3, 4), "native_batch_norm": (3, 4)}
 
@@ -40,8 +42,13 @@ class RepairedCalls(express.Mode):
         if (device := calls.named_device(func, kwargs)) is not None:
             return self._make(func, args, kwargs, device)
         given = tensors_in((*args, *kwargs.values()) if kwargs else args)
-        if kwargs.get("dtype") in NARROWER and given and given[0].is_mps:
-            kwargs = kwargs | {"dtype": self._narrowed(kwargs["dtype"])}
+        if (dtype := calls.asked_dtype(args, kwargs)) in NARROWER and given and given[0].is_mps:
+            if func.__name__.startswith("view"):  # it would read the same bits as other numbers
+                return func(*args, **kwargs)
+            if "dtype" in kwargs:
+                kwargs = kwargs | {"dtype": self._narrowed(dtype)}
+            else:
+                args = *args[:-1], self._narrowed(dtype)
         if len(given) > 1 and 0 < sum([tensor.is_cpu for tensor in given]) < len(given):
             return self._mixed(func, args, kwargs)
         return func(*args, **kwargs)
@@ -65,10 +72,12 @@ class RepairedCalls(express.Mode):
     def _make(self, func: Function, args: Args, kwargs: Keywords, asked: Any) -> Any:
         device = self._redirected(asked)
         kwargs = kwargs | {"device": device}
-        if calls.device_type(device) != "mps":
-            return func(*args, **kwargs)
-        if (dtype := kwargs.get("dtype") or _inferred_dtype(func, args)) in (*NARROWER, float):
-            kwargs["dtype"] = self._narrowed(torch.float64 if dtype is float else dtype)
+        dtype = calls.asked_dtype((), kwargs)
+        if calls.device_type(device) == "mps":
+            if (dtype := dtype or _inferred_dtype(func, args)) in NARROWER:
+                kwargs["dtype"] = self._narrowed(dtype)
+        elif func in calls.FROM_DATA and dtype in NARROWER:  # cast where float64 exists
+            args = calls.replaced(args, lambda data: data.cpu() if data.is_mps else data)
         return func(*args, **kwargs)
 
     def _move(self, func: Function, args: Args, kwargs: Keywords) -> Any:
@@ -95,6 +104,8 @@ class RepairedCalls(express.Mode):
             return func(*args, **kwargs)
         if not any(tensor.is_cpu for tensor in written):
             strays = [t for t in given if t.is_cpu and not calls.is_number(t, func)]
+            if not written and (wide := _widening_numbers(func, given)):
+                return self._run_with(func, args, kwargs, strays + wide, faults.FLOAT64)
             return self._run_with(func, args, kwargs, strays, faults.MIXED)
         if any(tensor.is_mps for tensor in written):
             return func(*args, **kwargs)  # no one device would do
@@ -120,6 +131,8 @@ class RepairedCalls(express.Mode):
 
     def _index(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         tensor, index, *value = args
+        if value and not calls.gathers(index):
+            args = tensor, index, _source_for(tensor, value[0])
         if calls.only_slices(index):
             return func(*args, **kwargs)
         moved = [t for t in calls.index_tensors(index) if t.is_mps and tensor.is_cpu]
@@ -131,6 +144,14 @@ class RepairedCalls(express.Mode):
             elif tensor.is_mps and value[0].is_cpu:
                 moved += value
         return self._run_with(func, args, kwargs, moved, fault)
+
+    def _copy(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        """Without non_blocking, as for a move."""
+        return func(args[0], _source_for(*args[:2])) if args[1:] else func(*args, **kwargs)
+
+    def _split(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        points = [t for t in tensors_in(args[1:2]) if t.is_mps]
+        return self._run_with(func, args, kwargs, points, faults.SPLIT_POINTS)
 
     def _pack(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         return self._run_with(
@@ -179,6 +200,21 @@ def _other_side(tensor: Tensor) -> Tensor:
     return tensor.to(NARROWER.get(tensor.dtype, tensor.dtype)).to("mps")
 
 
+def _source_for(target: Tensor, value: Any) -> Any:
+    """MPS would make the cast of a copy itself, and has no float64."""
+    is_cast = isinstance(value, Tensor) and target.dtype in NARROWER and value.is_mps
+    return value.cpu() if is_cast else value
+
+
+def _widening_numbers(func: Function, given: list[Tensor]) -> list[Tensor]:
+    """A float64 number sets the type of the result, unless it meets an array of floats."""
+    if getattr(func, "__name__", "").strip("_") not in _ARITHMETIC:
+        return []
+    if any(t.dim() and (t.is_floating_point() or t.is_complex()) for t in given):
+        return []
+    return [t for t in given if t.dtype in NARROWER]
+
+
 def _inferred_dtype(func: Function, args: Args) -> Any:
     if func in calls.FROM_DATA and args:
         return (
@@ -192,14 +228,11 @@ def _inferred_dtype(func: Function, args: Args) -> Any:
             if func.__name__.endswith("_like") or func.__name__.startswith("new")
             else None
         )
-    return (
-        torch.float64
-        if torch.get_default_dtype() is torch.float64 and func.__name__ in _FLOAT_FACTORIES
-        else None
+    has_floats = any(isinstance(arg, float) for arg in args)
+    is_float = func.__name__ in _FLOAT_FACTORIES or (
+        has_floats and func in (torch.full, torch.arange)
     )
-
-
-_FLOAT_FACTORIES = ("zeros", "ones", "empty", "eye", "rand", "randn", "linspace", "logspace")
+    return torch.get_default_dtype() if is_float else None
 
 
 @functools.cache
@@ -233,5 +266,7 @@ _HANDLERS: dict[Any, Callable[[RepairedCalls, Function, Args, Keywords], Any]] =
     **dict.fromkeys((Tensor.numpy, Tensor.__array__), RepairedCalls._numpy),
     **dict.fromkeys((torch.device, internals.parse_to), RepairedCalls._parse),
     internals.PACK: RepairedCalls._pack,
-    Tensor.pin_memory: lambda _, __, args, ___: args[0],
+    Tensor.copy_: RepairedCalls._copy,
+    **dict.fromkeys(calls.SPLITS, RepairedCalls._split),
+    Tensor.pin_memory: lambda _, __, args, ___: args[0].clone(),
 }

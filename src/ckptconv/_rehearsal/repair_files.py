@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from . import calls, faults, internals
 from .ledger import Ledger
 from .loaded import tensors_inside
 from .patches import Patches
-from .repair_on_cpu import mark_as_moved
+from .repair_on_cpu import mark_as_moved, meant_type
 
 
 def repair_files(patches: Patches, device: str, ledger: Ledger) -> None:
@@ -22,13 +23,13 @@ def repair_files(patches: Patches, device: str, ledger: Ledger) -> None:
         if (
             map_location is not None
             and not callable(map_location)
-            and calls.device_type(map_location) in ("cpu", "meta")
+            and meant_type(map_location) in ("cpu", "meta")
         ):
             return original(f, map_location, *args, **kwargs)
         bound: dict[int, tuple[Any, str]] = {}  # by its id, each storage that must move
 
         def keep_on_cpu(storage: Any, tag: str) -> Any:
-            if (kind := _destination(tag, map_location)) != "cpu":
+            if (kind := _destination(storage, tag, map_location)) != "cpu":
                 untyped = internals.untyped(storage)
                 bound[id(untyped)] = untyped, kind
             return storage
@@ -46,40 +47,50 @@ def repair_files(patches: Patches, device: str, ledger: Ledger) -> None:
     def load_script(
         original: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if calls.device_type(map_location) != "cuda":
+        if meant_type(map_location) != "cuda":
             return original(f, map_location, *args, **kwargs)
         return original(f, "cpu", *args, **kwargs).to(map_location)
 
+    def load_file(
+        original: Callable[..., Any], filename: Any, device: Any = "cpu", **kwargs: Any
+    ) -> Any:
+        tensors = original(filename, "cpu", **kwargs)
+        return {name: tensor.to(device) for name, tensor in tensors.items()}
+
     patches.wrap(torch, "load", load)
+    patches.wrap(safetensors.torch, "load_file", load_file)
     patches.wrap(torch.jit, "load", load_script)
 
 
 class _Sent:
     """Stands for a storage in the program's own map_location, to learn where that sends it."""
 
-    def __init__(self, kind: str = "cpu") -> None:
-        self.kind = kind
+    def __init__(self, storage: Any, kind: str = "cpu") -> None:
+        self._storage, self.kind = storage, kind
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._storage, name)
 
     def cuda(self, *_: Any, **__: Any) -> _Sent:
-        return _Sent("cuda")
+        return self.to("cuda")
 
     def mps(self) -> _Sent:
-        return _Sent("mps")
+        return self.to("mps")
 
     def cpu(self) -> _Sent:
-        return _Sent()
+        return self.to("cpu")
 
     def to(self, device: Any, **_: Any) -> _Sent:
-        return _Sent(calls.device_type(device))
+        return _Sent(self._storage, meant_type(device))
 
 
-def _destination(tag: str, map_location: Any) -> str:
+def _destination(storage: Any, tag: str, map_location: Any) -> str:
     if callable(map_location):
-        sent = map_location(_Sent(), tag)
-        return calls.device_type(tag) if sent is None else getattr(sent, "kind", "cpu")
+        sent = map_location(_Sent(storage), tag)
+        return meant_type(tag) if sent is None else getattr(sent, "kind", "cpu")
     if isinstance(map_location, dict):
-        return calls.device_type(map_location.get(tag, tag))
-    return calls.device_type(tag if map_location is None else map_location)
+        return meant_type(map_location.get(tag, tag))
+    return meant_type(tag if map_location is None else map_location)
 
 
 def _move_all(root: Any, storages: set[int]) -> bool:

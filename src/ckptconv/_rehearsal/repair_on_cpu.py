@@ -7,6 +7,7 @@ is marked, and so is whatever is made from it.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from types import MethodWrapperType
 from typing import Any
@@ -18,11 +19,24 @@ from . import calls, express, faults, internals
 from .calls import Args, Function, Keywords, tensors_in
 from .internals import PLAIN
 from .ledger import Ledger
+from .patches import Patches
 
 # Both say that they are the CPU, or the program would pick a GPU's settings for it.
 # They are told from other such devices by their identity.
 _ASKED_FOR = torch.device("cpu")  # what torch.device("cuda") gives
 _OF_A_TENSOR = torch.device("cpu")  # the .device of a tensor that has been moved
+
+
+def meant_type(device: Any) -> str:
+    """As the program means it."""
+    return "cuda" if device is _ASKED_FOR or device is _OF_A_TENSOR else calls.device_type(device)
+
+
+def keep_devices_in_copies(patches: Patches) -> None:
+    """A deep copy of the program's settings must not turn its GPU into the CPU."""
+    copiers = vars(copy)["_deepcopy_dispatch"]
+    copiers[torch.device] = lambda device, _: device
+    patches.callback(copiers.pop, torch.device, None)
 
 
 def mark_as_moved(storage: Any) -> None:
@@ -88,10 +102,15 @@ class CudaOnTheCpu(express.Mode):
     def _move(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         tensor = args[0]
         if func is Tensor.type and len(args) == 1 and not kwargs:
-            return func(tensor)
+            name: str = func(tensor)
+            return name.replace("torch.", "torch.cuda.") if _is_moved(tensor) else name
         move, was_moved = calls.move_in(func, args, kwargs, _device_of), _is_moved(tensor)
         to_gpu = was_moved if move.device is None else self._is_the_gpu(move.device)
-        options = dict(move.options) | ({"copy": True} if to_gpu != was_moved else {})
+        # A parameter may be on the GPU unmarked, if it was made with device=device.type. A copy
+        # would go untrained.
+        is_trained = isinstance(tensor, torch.nn.Parameter) and torch.is_grad_enabled()
+        copies = to_gpu != was_moved and not (to_gpu and is_trained)
+        options = dict(move.options) | ({"copy": True} if copies else {})
         result = tensor.to("cpu" if to_gpu else move.device, move.dtype, **options)
         return _marked(result, []) if to_gpu else result
 
@@ -144,5 +163,6 @@ _HANDLERS: dict[Any, Callable[[CudaOnTheCpu, Function, Args, Keywords], Any]] = 
     **dict.fromkeys((torch.device, internals.parse_to), CudaOnTheCpu._parse),
     **dict.fromkeys((Tensor.__getitem__, calls.getter("grad")), _like_the_first),
     calls.getter("device"): lambda _, __, args, ___: _device_of(args[0]),
-    Tensor.pin_memory: lambda _, __, args, ___: args[0],
+    Tensor.get_device: lambda _, func, args, __: 0 if _is_moved(args[0]) else func(*args),
+    Tensor.pin_memory: lambda _, __, args, ___: args[0].clone(),
 }

@@ -18,7 +18,7 @@ from .patches import Patches, answer
 from .places import Owner, direct_caller
 from .repair_calls import RepairedCalls
 from .repair_files import repair_files
-from .repair_on_cpu import CudaOnTheCpu
+from .repair_on_cpu import CudaOnTheCpu, keep_devices_in_copies
 
 
 @contextmanager
@@ -34,6 +34,7 @@ def repairing(device: str, ledger: Ledger) -> Iterator[None]:
         _keep_half_autocast_off(patches, device, ledger)
         _note_fallbacks(patches, ledger)
         if device == "cpu":
+            keep_devices_in_copies(patches)
             patches.set(torch.backends.mps, "is_available", answer(False))
             patches.set(torch.mps, "is_available", answer(False))
         open_express(patches, has_lower_half=False)
@@ -113,9 +114,7 @@ def _keep_half_autocast_off(patches: Patches, device: str, ledger: Ledger) -> No
         enabled: bool = True,
         cache_enabled: bool | None = None,
     ) -> None:
-        is_half = (
-            device_type == device and (dtype or torch.get_autocast_dtype(device)) is torch.half
-        )
+        is_half = device_type == device and dtype in (None, torch.half)  # CUDA's default
         if enabled and is_half and any(entry.code == "cuda" for entry in ledger.entries):
             ledger.add_repair(faults.HALF_AUTOCAST)
             enabled = False

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 
 from .calls import COMMON_FACTORIES, NOT_TENSORS, Args, Function, Keywords, tensors_in
-from .internals import PLAIN, dispatch_modes, without_dispatch
+from .internals import PLAIN, dispatch_modes, is_autocasting, without_dispatch
 from .marks import MPS, mark
 
 
@@ -25,10 +25,13 @@ def view(func: Function, args: Args, kwargs: Keywords) -> Any:
 def compute(func: Function, args: Args, kwargs: Keywords | None) -> Any:
     """For one of COMMON. With autograd on, it might run the program's hooks."""
     values = (*args, *kwargs.values()) if kwargs else args
-    if dispatch_modes() != 1 or is_grad_enabled() or not _are_on_mps(values):
+    if dispatch_modes() != 1 or is_grad_enabled() or is_autocasting() or not _are_on_mps(values):
         return None
-    with without_dispatch():
-        result = func(*args, **kwargs) if kwargs else func(*args)
+    try:
+        with without_dispatch():
+            result = func(*args, **kwargs) if kwargs else func(*args)
+    except RuntimeError:  # the long way may know what to do about it
+        return None
     if type(result) is Tensor:
         result.untyped_storage().ckptconv_mark = MPS  # type: ignore[attr-defined]
     else:

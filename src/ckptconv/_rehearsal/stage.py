@@ -6,16 +6,15 @@ import os
 import warnings
 
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._tables.findings import BLOCKER, WARNING
-from . import faults, places
+from . import faults, places, probes
 from .calls import Args, Function, Keywords
 from .faults import Fault
 from .ledger import Ledger
 from .marks import made_at
 from .places import Place
-from .unmoved import tensors_of, unmoved_module
+from .unmoved import Unmoved, tensors_of, unmoved_module
 
 
 class Stage:
@@ -24,14 +23,13 @@ class Stage:
         self.uses = 0  # how often something was put on mps
         self.cuda_asked: Place | None = None
         self.fallback: bool | None = None  # until the program imports torch, which reads it then
+        self.unmoved = Unmoved()
         self._warned: set[str] = set()
-        # For each tensor of a module that was left on the CPU, its fault and where that was met.
-        self._unmoved = WeakIdKeyDictionary()
 
     def fault(self, fault: Fault, made: Place | None = None, place: Place | None = None) -> None:
         """It returns, for the program to go on as if corrected, unless the program expects it."""
         place = place or places.place_of(places.outside_torch())
-        is_probe = places.expects(place, fault.error, fault.message)
+        is_probe = probes.is_expected(fault)
         self.uses += fault.code == "cuda" and not is_probe
         for ledger in self.ledgers:
             ledger.add(fault, place, WARNING if is_probe else BLOCKER, made)
@@ -39,17 +37,15 @@ class Stage:
             raise fault.error(fault.message)
 
     def stray(self, tensor: Tensor, fault: Fault) -> None:
-        if tensor in self._unmoved:
-            fault, place = self._unmoved[tensor]
-            self.fault(fault, made_at(tensor), place)
-        elif (module := unmoved_module(tensor)) is None:
+        if (known := self.unmoved.fault_of(tensor)) is not None:
+            self.fault(known[0], None, known[1])
+        elif (found := unmoved_module(tensor)) is None:
             self.fault(fault, made_at(tensor))
         else:
-            advice = faults.UNMOVED_MODULE_HELP.format(type(module).__name__)
+            module, advice = found
             fault, place = fault._replace(help=advice), places.place_of(places.outside_torch())
             self.fault(fault, made_at(tensor))  # a probe ends here, and excuses no other line
-            for each in tensors_of(module):
-                self._unmoved[each] = fault, place
+            self.unmoved.add(list(tensors_of(module)), (fault, place))
 
     def read_settings(self) -> None:
         if self.fallback is None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import internals, kernels, mac
+from . import gradients, internals, kernels, mac
 from .calls import tensors_in
 from .express import open_express
 from .files import rehearse_files
@@ -77,6 +77,8 @@ def _install(patches: Patches) -> None:
 
     mac.pretend(patches, stage)
     rehearse_files(patches, stage, state)
+    gradients.check_own_functions(patches, stage)
+    patches.wrap(*internals.FAKING, _refuse_to_fake)
     for owner, name in internals.SCRIPT_CALLS:
         patches.wrap(owner, name, run_script)
     for owner, name in internals.TRACERS:
@@ -86,6 +88,15 @@ def _install(patches: Patches) -> None:
     patches.set(*internals.CHECKPOINT_CHECKS, checks)
     open_express(patches, has_lower_half=True)
     patches.in_every_thread(modes)
+
+
+def _refuse_to_fake(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A fake tensor would take the pretended device into C++, which ends the process."""
+    if any(tensor.is_mps for tensor in tensors_in(args)):
+        raise RuntimeError(
+            "ckptconv cannot rehearse torch.export or fake tensors on mps. Do this step on the CPU."
+        )
+    return original(*args, **kwargs)
 
 
 def _restore_default_device(before: torch.device | None) -> None:
