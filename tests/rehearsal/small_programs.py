@@ -175,6 +175,13 @@ REPAIRABLE = {
         y += 1
         show(x, y)
     """,
+    "a parameter's move is a copy too": """
+        layer, fixed = nn.Linear(1, 1), nn.Parameter(torch.ones(1), requires_grad=False)
+        start = layer.bias.cuda().detach()  # cuda: start = layer.bias.detach().clone()
+        fixed.cuda().add_(1)  # cuda: pass
+        train(layer.cuda(), torch.ones(1).cuda())  # cuda: train(layer.to("mps"), torch.ones(1).to("mps"))
+        show(start, fixed)
+    """,
     "a move to where it is already": """
         x = torch.ones(2).cuda()  # cuda: x = torch.ones(2).to("mps")
         queue, kept = torch.zeros_like(x), []
@@ -315,15 +322,15 @@ CORRECT = {
     "gradients of its own": """
         class Twice(torch.autograd.Function):
             @staticmethod
-            def forward(ctx, factor, x, number):
+            def forward(ctx, factor, x, number, fixed):
                 return x * factor, x.cpu()
             @staticmethod
             def backward(ctx, g, _):
-                return None, torch.from_numpy(g.cpu().numpy() * 2).to(g.device), torch.tensor(1.0)
+                return None, torch.from_numpy(g.cpu().numpy() * 2).to(g.device), torch.tensor(1.0), torch.ones(2)
         w = torch.rand(2).to("mps").requires_grad_()
         w.grad = torch.ones_like(w)
         w.register_hook(lambda g: None)
-        Twice.apply(2, w, w.sum())[0].sum().backward()
+        Twice.apply(2, w, w.sum(), w.detach())[0].sum().backward()
         show(w.grad)
     """,
     "checkpointing": """

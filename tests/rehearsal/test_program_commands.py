@@ -1,6 +1,7 @@
 """`rehearse` and `run`, as processes."""
 
 import json
+import py_compile
 import subprocess
 import sys
 from pathlib import Path
@@ -34,13 +35,14 @@ def test_findings_are_shown_when_the_program_does_not_finish(error, code):
     assert "blocker[numpy]" in done.stderr and "Not finished" in done.stderr
 
 
-@pytest.mark.parametrize("how", [["app/__main__.py"], ["app"], ["-m", "app"]])
+@pytest.mark.parametrize("how", [["app/__main__.py"], ["app.pyc"], ["app"], ["-m", "app"]])
 def test_the_program_is_main_to_the_end_as_under_python(how):
     Path("app").mkdir()
     Path("app/__main__.py").write_text(
         "import atexit, pickle, sys\nclass Own: pass\nprint(__file__)\n"
         "atexit.register(lambda: print(pickle.dumps(Own), sys.argv, sys.path[0]))"
     )
+    py_compile.compile("app/__main__.py", "app.pyc")
     plain = subprocess.run([sys.executable, *how], capture_output=True, text=True)
     assert run("run", *how).stdout == plain.stdout != ""
 

@@ -178,7 +178,9 @@ def test_autocast_goes_by_the_pretended_device(mode):
         x = torch.ones(2, 2).to("mps")
         layers = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2)).to("mps").half()
         with torch.autocast("mps"):
-            assert layers(x).is_mps
+            assert (layers(x) @ x.half()).is_mps
+            with pytest.raises(RuntimeError, match="dtype"):
+                x.scatter(0, x.long(), x.half())
         with torch.autocast("cpu"):
             assert [(t @ t).dtype for t in (x, x.cpu())] == [torch.float32, torch.bfloat16]
         with pytest.raises(RuntimeError, match="dtype"):
@@ -254,6 +256,7 @@ def test_a_float64_safetensors_file_is_named_and_can_be_repaired():
 def test_a_script_that_was_saved_on_mps_loads_there():
     with ckptconv.rehearse():
         torch.jit.trace(torch.nn.Linear(2, 2).to("mps"), torch.ones(2).to("mps")).save("s.pt")
+        torch.jit.save(m=torch.jit.trace(lambda t: t * 2, torch.ones(2)), f="function.pt")
         assert torch.jit.load("s.pt").weight.is_mps and torch.jit.load("s.pt", "cpu").weight.is_cpu
 
 
@@ -295,6 +298,8 @@ def test_a_handler_that_is_not_there_for_this_error_excuses_nothing(handler, is_
         ("try: widen(x)\nexcept TypeError: widen(x.cpu())", True),
         ("with __import__('pytest').raises(TypeError): widen(x)", True),
         ("try: widen(x)\nexcept TypeError: widen(x.cpu())\nwiden(x)", False),
+        ("try: widen(x)\nexcept TypeError: ok = False", False),
+        ("with __import__('contextlib').suppress(TypeError): widen(x)", False),
         ("try: widen(x)\nexcept Exception: widen(x.cpu())", False),
         ("try: widen(x)\nexcept TypeError as error: print(error)", False),
         ("try: x + torch.ones(1)\nexcept Exception as error: print('skipped', error)", False),

@@ -123,6 +123,11 @@ def test_autocast_to_float16_stays_off_if_it_was_meant_for_cuda(first, asked, dt
     assert play(text, rehearses=False, repair_for="cpu")[1] == f"torch.{dtype}\n"
 
 
+def test_the_cpu_s_own_autocast_stays_on():
+    text = "x = torch.ones(1).cuda().cpu()\nwith torch.autocast('cpu'): print((x @ x).dtype)"
+    assert play(text, rehearses=False, repair_for="cpu")[1] == "torch.bfloat16\n"
+
+
 def test_float64_stays_on_the_cpu():
     text = "print(torch.ones(1, dtype=torch.float64).cuda().dtype)"
     assert play(text, rehearses=False, repair_for="cpu")[1] == "torch.float64\n"

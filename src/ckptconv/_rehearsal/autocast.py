@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import calls
+from . import calls, internals
 from .marks import on_mps
 from .stage import Call
 
@@ -37,9 +37,10 @@ def _given(call: Call) -> list[Tensor]:
 
 def _may_widen(call: Call) -> bool:
     """Not if it writes to an operand, which would then be a copy."""
-    name = getattr(call.func, "__name__", "")
-    writes = name.endswith("_") and name not in ("__matmul__", "__rmatmul__")
-    return not writes and "out" not in call.kwargs and any(t.dtype in _HALVES for t in _given(call))
+    name = getattr(call.func, "__name__", "").replace("__matmul__", "matmul")
+    if name.endswith("_") or "out" in call.kwargs or not internals.is_autocast_on_mps(name):
+        return False
+    return any(tensor.dtype in _HALVES for tensor in _given(call))
 
 
 def _widened(tensor: Tensor) -> Tensor:

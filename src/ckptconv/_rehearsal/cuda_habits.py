@@ -129,7 +129,9 @@ def _set_default_type(patches: Patches, original: Callable[..., Any], kind: Any)
 def _follow_default_device(tensor: torch.Tensor, *args: Any, **_: Any) -> None:
     """torch.Tensor(2, 3) heeds the default type, but not the default device."""
     if type(tensor) is torch.Tensor and not calls.tensors_in(args[:1]):
-        tensor.data = tensor.to(torch.empty(0).device)
+        default = torch.empty(0)
+        if not default.is_meta:
+            tensor.data = tensor.to(default.device)
 
 
 def _set_default_device(original: Callable[..., Any], device: Any) -> None:

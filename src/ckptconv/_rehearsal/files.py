@@ -51,13 +51,12 @@ def rehearse_files(patches: Patches, stage: Stage, state: Callable[[], ThreadSta
 
     saved_on_mps: set[object] = set()  # TorchScript's writer sees the true device
 
-    def save_script(
-        original: Callable[..., Any], module: Any, f: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+    def save_script(original: Callable[..., Any], m: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
         saved_on_mps.discard(_key(f))
-        if (own := list(tensors_of(module))) and all(map(on_mps, own)):
+        own = list(tensors_of(m)) if isinstance(m, torch.nn.Module) else []
+        if own and all(map(on_mps, own)):
             saved_on_mps.add(_key(f))
-        return original(module, f, *args, **kwargs)
+        return original(m, f, *args, **kwargs)
 
     def load_script(
         original: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any

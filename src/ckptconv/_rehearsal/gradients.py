@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -42,14 +43,18 @@ def checked(gradient: Any, is_for_mps: bool, stage: Stage) -> Any:
 
 
 def checked_hook(hook: Callable[[Tensor], Any], stage: Stage) -> Callable[[Tensor], Any]:
-    return lambda given: checked(hook(given), given is not None and on_mps(given), stage)
+    @wraps(hook)
+    def run(given: Tensor) -> Any:
+        return checked(hook(given), given is not None and on_mps(given), stage)
+
+    return run
 
 
 def check_own_functions(patches: Patches, stage: Stage) -> None:
     """What the backward of the program's own autograd.Function returns."""
     original = inspect.getattr_static(torch.autograd.Function, "apply")
 
-    def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
+    def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
         result = original.__get__(None, kind)(*args, **kwargs)
         if kind.__module__.startswith("torch."):
             return result
@@ -60,7 +65,9 @@ def check_own_functions(patches: Patches, stage: Stage) -> None:
                 if type(t.grad_fn) is internals.node_of(kind)
             ]
             # Autograd moves a single number by itself.
-            sides = [on_mps(t) and t.dim() > 0 for t in args if isinstance(t, Tensor)]
+            sides = [
+                t.requires_grad and t.dim() > 0 and on_mps(t) for t in args if isinstance(t, Tensor)
+            ]
 
         def check(gradients: Gradients, _: Gradients) -> Gradients | None:
             if len(gradients) != len(sides):  # some came by keyword

@@ -119,8 +119,17 @@ def _has_kernel(op: Any, key: str) -> bool:
 
 def overloads_of(name: str) -> list[Operator]:
     """Those of the aten operator with that name, if there is one."""
+    return list(map(describe, _overloads(name)))
+
+
+def _overloads(name: str) -> list[Any]:
     packet = getattr(torch.ops.aten, name, None)
-    return [describe(getattr(packet, each)) for each in getattr(packet, "overloads", list)()]
+    return [getattr(packet, each) for each in getattr(packet, "overloads", list)()]
+
+
+def is_autocast_on_mps(name: str) -> bool:
+    """Whether autocast casts for the aten operator of that name, or may for those it is made of."""
+    return any(_has_kernel(op, "AutocastMPS") or describe(op).decompose for op in _overloads(name))
 
 
 def storage_of(tensor: Any) -> Any:

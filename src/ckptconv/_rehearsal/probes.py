@@ -5,12 +5,14 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import re
 
 from . import places
 from .faults import Fault
 from .places import Owner, Place
 
-_SWALLOWERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
+_TESTS = ("raises", "assertRaises", "assertRaisesRegex")
+_ANOTHER_WAY = re.compile(r"cpu|float32|\.float\(")
 _SURRENDERS = ("exit", "print_exc", "format_exc", "print_exception", ".exception")
 _REPORTERS = ("print", "warn", "warning", "error", "info", "debug", "write")
 
@@ -22,15 +24,14 @@ def is_expected(fault: Fault) -> bool:
 
 
 def _expects(place: Place, fault: Fault, is_innermost: bool) -> bool:
-    """A long `try` that catches everything is no probe. From afar, it must name the error."""
+    """A long `try` that catches everything is no probe."""
     own, family = fault.error.__name__, {kind.__name__ for kind in fault.error.__mro__}
-    # Nobody probes for mixed devices, and a program that skips each such batch does nothing.
-    may_skip = is_innermost and fault.code != "mixed-devices"
     for node, length in _guards_around(place):
-        caught = family & _caught_by(node, fault.message, may_skip)
-        if not is_innermost:
-            caught &= {own} if own != "RuntimeError" or isinstance(node, ast.With) else set()
-        if caught and length <= (8 if own in caught else 3):
+        kinds = _caught_by(node, fault, is_innermost)
+        caught = family & {
+            n.id for kind in kinds for n in ast.walk(kind) if isinstance(n, ast.Name)
+        }
+        if (own in caught or (caught and is_innermost)) and length <= (8 if own in caught else 3):
             return True
     return False
 
@@ -57,14 +58,17 @@ def _guards(file: str) -> list[ast.Try | ast.With]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Try | ast.With)]
 
 
-def _caught_by(node: ast.Try | ast.With, message: str, may_skip: bool) -> set[str]:
+def _caught_by(node: ast.Try | ast.With, fault: Fault, is_innermost: bool) -> list[ast.expr]:
+    """A caller's guard may be around all of main(), so it must be a test or have another way."""
     if isinstance(node, ast.With):
-        calls = (item.context_expr for item in node.items)
-        kinds = [call for call in calls if _is_call_to(call, _SWALLOWERS)]
-    else:
-        handlers = (h for h in node.handlers if _recovers(h, message))
-        kinds = [h.type or ast.Name("Exception") for h in handlers if may_skip or not _skips(h)]
-    return {n.id for kind in kinds for n in ast.walk(kind) if isinstance(n, ast.Name)}
+        names = (*_TESTS, "suppress") if is_innermost else _TESTS
+        return [item.context_expr for item in node.items if _is_call_to(item.context_expr, names)]
+    handlers = [handler for handler in node.handlers if _recovers(handler, fault.message)]
+    if not is_innermost:
+        handlers = [h for h in handlers if not _skips(h) and _ANOTHER_WAY.search(ast.unparse(h))]
+    elif fault.code == "mixed-devices":  # nobody probes for this; every batch would be skipped
+        handlers = [h for h in handlers if not _skips(h)]
+    return [handler.type or ast.Name("Exception") for handler in handlers]
 
 
 def _recovers(handler: ast.ExceptHandler, message: str) -> bool:

@@ -11,8 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from importlib.machinery import PathFinder
-from pathlib import Path
+from importlib.machinery import PathFinder, SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -83,9 +82,13 @@ class Program(NamedTuple):
             _run_module("__main__", alter_argv=False)
         else:
             sys.path[:1] = [os.path.dirname(os.path.realpath(self.name))]
-            main.__file__ = self.start.file
-            code = compile(Path(self.name).read_bytes(), main.__file__, "exec", dont_inherit=True)
-            exec(code, vars(main))
+            kind = SourcelessFileLoader if self.name.endswith(".pyc") else SourceFileLoader
+            file, loader = self.start.file, kind("__main__", self.start.file)
+            vars(main).update(__file__=file, __cached__=None, __loader__=loader)
+            if kind is SourcelessFileLoader:
+                loader.exec_module(main)
+            else:  # which leaves no __pycache__ beside it
+                exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(main))
 
 
 def _exit_code(stop: SystemExit) -> int:

@@ -27,13 +27,19 @@ _ASKED_FOR = torch.device("cpu")  # what torch.device("cuda") gives
 _OF_A_TENSOR = torch.device("cpu")  # the .device of a tensor that has been moved
 
 
+class _TypeOnGpu(str):
+    """Likewise, what x.type() gives for a tensor that has been moved."""
+
+
 def meant_type(device: Any) -> str:
     """As the program means it."""
     return "cuda" if device is _ASKED_FOR or device is _OF_A_TENSOR else calls.device_type(device)
 
 
-def keep_devices_in_copies(patches: Patches) -> None:
-    """A deep copy of the program's settings must not turn its GPU into the CPU."""
+def keep_track(patches: Patches) -> None:
+    hook = torch.nn.modules.module.register_module_parameter_registration_hook(_mark_as_held)
+    patches.enter_context(hook)
+    # A deep copy of the program's settings must not turn its GPU into the CPU.
     copiers = vars(copy)["_deepcopy_dispatch"]
     copiers[torch.device] = lambda device, _: device
     patches.callback(copiers.pop, torch.device, None)
@@ -45,6 +51,18 @@ def mark_as_moved(storage: Any) -> None:
 
 def _is_moved(tensor: Tensor) -> bool:
     return hasattr(internals.storage_of(tensor), "ckptconv_moved")
+
+
+def _mark_as_held(_: object, __: str, parameter: Tensor | None) -> None:
+    if parameter is not None and (storage := internals.storage_of(parameter)) is not None:
+        storage.ckptconv_held = True
+
+
+def _is_new_parameter(tensor: Tensor) -> bool:
+    """One that is to be trained, and that no module holds yet."""
+    is_trained = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
+    is_held = hasattr(internals.storage_of(tensor), "ckptconv_held")
+    return is_trained and not is_held and torch.is_grad_enabled()
 
 
 def _device_of(tensor: Tensor) -> torch.device:
@@ -102,14 +120,13 @@ class CudaOnTheCpu(express.Mode):
     def _move(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         tensor = args[0]
         if func is Tensor.type and len(args) == 1 and not kwargs:
-            name: str = func(tensor)
-            return name.replace("torch.", "torch.cuda.") if _is_moved(tensor) else name
+            return _TypeOnGpu(func(tensor)) if _is_moved(tensor) else func(tensor)
         move, was_moved = calls.move_in(func, args, kwargs, _device_of), _is_moved(tensor)
         to_gpu = was_moved if move.device is None else self._is_the_gpu(move.device)
+        to_gpu = to_gpu or type(args[-1]) is _TypeOnGpu
         # A parameter may be on the GPU unmarked, if it was made with device=device.type. A copy
         # would go untrained.
-        is_trained = isinstance(tensor, torch.nn.Parameter) and torch.is_grad_enabled()
-        copies = to_gpu != was_moved and not (to_gpu and is_trained)
+        copies = to_gpu != was_moved and not (to_gpu and _is_new_parameter(tensor))
         options = dict(move.options) | ({"copy": True} if copies else {})
         result = tensor.to("cpu" if to_gpu else move.device, move.dtype, **options)
         return _marked(result, []) if to_gpu else result

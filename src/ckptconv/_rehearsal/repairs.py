@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from .patches import Patches, answer
 from .places import Owner, direct_caller
 from .repair_calls import RepairedCalls
 from .repair_files import repair_files
-from .repair_on_cpu import CudaOnTheCpu, keep_devices_in_copies
+from .repair_on_cpu import CudaOnTheCpu, keep_track
 
 
 @contextmanager
@@ -34,7 +35,7 @@ def repairing(device: str, ledger: Ledger) -> Iterator[None]:
         _keep_half_autocast_off(patches, device, ledger)
         _note_fallbacks(patches, ledger)
         if device == "cpu":
-            keep_devices_in_copies(patches)
+            keep_track(patches)
             patches.set(torch.backends.mps, "is_available", answer(False))
             patches.set(torch.mps, "is_available", answer(False))
         open_express(patches, has_lower_half=False)
@@ -114,7 +115,9 @@ def _keep_half_autocast_off(patches: Patches, device: str, ledger: Ledger) -> No
         enabled: bool = True,
         cache_enabled: bool | None = None,
     ) -> None:
-        is_half = device_type == device and dtype in (None, torch.half)  # CUDA's default
+        # Half is CUDA's default. But a "cpu" that is written out, and so interned, means the CPU.
+        is_meant = device == "cpu" and device_type is sys.intern("cpu")
+        is_half = device_type == device and (dtype is torch.half or not (dtype or is_meant))
         if enabled and is_half and any(entry.code == "cuda" for entry in ledger.entries):
             ledger.add_repair(faults.HALF_AUTOCAST)
             enabled = False
