@@ -308,7 +308,7 @@ CORRECT = {
                 return x + fixed.view(x.shape[0], -1).transpose(0, 1).permute(1, 0)
         fixed = torch.rand(6).to("mps")
         x = torch.rand(2, 3).to("mps")
-        train(nn.Sequential(nn.LazyLinear(2, device="mps")), x, steps=1)
+        train(nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d()).to("mps"), x, 1, torch.optim.SGD)
         tagged = x.as_subclass(Tagged).view(6).unsqueeze(0)
         show(isinstance(tagged, Tagged) + 0, tagged.shape, tagged.size(1), tagged + fixed)
         show(torch.fx.symbolic_trace(Flat())(x))

@@ -93,7 +93,7 @@ class Functions(express.Mode):
         if not on_mps(tensor):
             return False
         refusal = kernels.refuses_dtype(tensor.dtype)
-        if tensor.dim() > kernels.MOST_DIMENSIONS:
+        if tensor.ndim > kernels.MOST_DIMENSIONS:  # a lazy buffer refuses dim()
             refusal = f"MPS supports tensors with dimensions <= {kernels.MOST_DIMENSIONS}."
         if refusal is not None:
             self._stage.fault(faults.saying(faults.KERNEL_LIMIT, refusal))

@@ -91,8 +91,8 @@ def _install(patches: Patches) -> None:
 
 
 def _refuse_to_fake(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A fake tensor would take the pretended device into autograd, which ends the process."""
-    if any(tensor.is_mps and tensor.requires_grad for tensor in tensors_in(args)):
+    """A fake tensor would take the pretended device into C++, which ends the process."""
+    if any(tensor.is_mps for tensor in tensors_in(args)):
         raise RuntimeError(
             "ckptconv cannot rehearse torch.export or fake tensors on mps. Do this step on the CPU."
         )
