@@ -128,6 +128,15 @@ def test_the_cpu_s_own_autocast_stays_on():
     assert play(text, rehearses=False, repair_for="cpu")[1] == "torch.bfloat16\n"
 
 
+def test_one_assignment_is_one_repair():
+    text = (
+        "x = torch.zeros(3)\nx[torch.tensor([0, 2]).to('mps')] = torch.ones(2).to('mps')\nshow(x)"
+    )
+    result, printed, _ = play(text, repair_for="mps")
+    assert [repair.count for repair in result.repairs] == [1] and result.ready
+    assert numbers(printed) == [1, 0, 1]
+
+
 def test_float64_stays_on_the_cpu():
     text = "print(torch.ones(1, dtype=torch.float64).cuda().dtype)"
     assert play(text, rehearses=False, repair_for="cpu")[1] == "torch.float64\n"

@@ -131,17 +131,19 @@ class RepairedCalls(express.Mode):
 
     def _index(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         tensor, index, *value = args
-        if value and not calls.gathers(index):
+        is_copy = bool(value) and not calls.gathers(index)
+        if is_copy:
             args = tensor, index, _source_for(tensor, value[0])
         if calls.only_slices(index):
             return func(*args, **kwargs)
         moved = [t for t in calls.index_tensors(index) if t.is_mps and tensor.is_cpu]
         fault = faults.INDICES if moved else faults.MIXED
-        if value and isinstance(value[0], Tensor) and value[0].dim() and calls.gathers(index):
+        if value and not is_copy and isinstance(value[0], Tensor) and value[0].dim():
             if tensor.is_cpu and value[0].is_mps:
                 self._note(fault)
-                args = tensor, index, calls.widened_for(tensor, value[0].cpu())
-            elif tensor.is_mps and value[0].is_cpu:
+                index = calls.replaced(index, lambda t: t.cpu())
+                return func(tensor, index, calls.widened_for(tensor, value[0].cpu()))
+            if tensor.is_mps and value[0].is_cpu:
                 moved += value
         return self._run_with(func, args, kwargs, moved, fault)
 
