@@ -1,8 +1,11 @@
 """--verify passes what is right, fails what is wrong, and runs nothing from the file."""
 
 import collections
+import io
 import json
 import os
+import pickle
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +17,7 @@ from torch import nn
 
 import ckptconv
 from ckptconv._operations import convert as operation
+from ckptconv._runtime import inert
 from ckptconv._tables import dtypes
 
 pytestmark = pytest.mark.filterwarnings(
@@ -175,3 +179,12 @@ def test_on_a_mac_each_tensor_is_placed_on_mps():
         assert placed == [torch.float16] * 2
         with pytest.raises(ckptconv.WriteError, match="refuses the tensor b"):
             ckptconv.convert(source, verify=True)
+
+
+def test_a_nested_storage_never_reaches_torchscript_s_loader():
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as members:
+        members.writestr("model/version", "3")
+        members.writestr("model/constants.pkl", pickle.dumps(()))
+    with pytest.raises(pickle.UnpicklingError, match="is a zip archive"):
+        inert._nested_storage(archive.getvalue())

@@ -114,6 +114,8 @@ class _OnlyStorages(pickle.Unpickler):
 
 def _nested_storage(stream: bytes) -> Any:
     """From 2.16, weights_only=True refuses these streams."""
+    if stream.startswith(b"PK"):  # torch would hand TorchScript to its own loader, which runs it
+        raise pickle.UnpicklingError("a storage is a zip archive")
     restricted = SimpleNamespace(
         __name__="restricted",
         Unpickler=_OnlyStorages,
