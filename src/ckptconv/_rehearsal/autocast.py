@@ -16,7 +16,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 def run(call: Call) -> Any:
     """Autocast on mps stays in float32, but lets half and float32 meet, as it does on a Mac."""
-    is_for_the_cpu = torch.is_autocast_enabled("cpu") and any(map(on_mps, _given(call)))
+    is_for_the_cpu = torch.is_autocast_enabled("cpu") and any(map(on_mps, call.tensors()))
     try:
         if is_for_the_cpu:
             torch.set_autocast_enabled("cpu", False)
@@ -31,16 +31,12 @@ def run(call: Call) -> Any:
             torch.set_autocast_enabled("cpu", True)
 
 
-def _given(call: Call) -> list[Tensor]:
-    return calls.tensors_in((*call.args, *call.kwargs.values()))
-
-
 def _may_widen(call: Call) -> bool:
     """Not if it writes to an operand, which would then be a copy."""
     name = getattr(call.func, "__name__", "").replace("__matmul__", "matmul")
     if name.endswith("_") or "out" in call.kwargs or not internals.is_autocast_on_mps(name):
         return False
-    return any(tensor.dtype in _HALVES for tensor in _given(call))
+    return any(tensor.dtype in _HALVES for tensor in call.tensors())
 
 
 def _widened(tensor: Tensor) -> Tensor:

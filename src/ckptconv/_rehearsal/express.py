@@ -57,12 +57,12 @@ class _Method:
     def __init__(self, original: Function, has_lower_half: bool) -> None:
         @wraps(original)
         def call(*args: Any, **kwargs: Any) -> Any:
+            if kwargs or type(args[-1]) is dtype:  # as view(torch.float64), which needs a look
+                return original(*args, **kwargs)
             try:
-                if kwargs or type(args[-1]) is dtype:  # as view(torch.float64), which needs a look
-                    pass
-                elif function_modes() == 1 and not has_lower_half:
+                if function_modes() == 1 and not has_lower_half:
                     return past_modes(original, (), args, kwargs)
-                elif function_modes() == 1 and dispatch_modes() == 1:
+                if function_modes() == 1 and dispatch_modes() == 1:
                     with without_dispatch():
                         return past_modes(original, (), args, kwargs)
             except Exception:  # an argument may have to be asked, as torch.fx's proxies do

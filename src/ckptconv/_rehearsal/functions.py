@@ -80,7 +80,7 @@ class Functions(express.Mode):
     def _settled(self, call: Call, result: Any) -> Any:
         for tensor in tensors_in([result]):
             if mark_of(tensor) is UNSETTLED:
-                is_on_mps = any(map(on_mps, tensors_in((*call.args, *call.kwargs.values()))))
+                is_on_mps = any(map(on_mps, call.tensors()))
                 mark(tensor, MPS if is_on_mps else _here())
         if self._state.is_loading or not any(map(self._is_too_much, tensors_in([result]))):
             return result
@@ -225,10 +225,9 @@ class Functions(express.Mode):
     def _gradient(self, func: Function, args: Args, _: Keywords) -> Any:
         """Autograd puts each on its tensor's device."""
         tensor, gradient = args[0], func(*args)
-        if gradient is not None and on_mps(gradient) != on_mps(tensor):
-            tensor.grad = gradient = gradient.clone()
-            mark(gradient, mark_of(tensor))
-        return gradient
+        if (placed := gradients.beside(gradient, tensor)) is not gradient:
+            tensor.grad = placed
+        return placed
 
     def _set_gradient(self, func: Function, args: Args, _: Keywords) -> Any:
         return func(args[0], gradients.checked(args[1], on_mps(args[0]), self._stage))
@@ -284,7 +283,7 @@ class Functions(express.Mode):
 
 def _pass_marks_on(call: Call, result: Any) -> None:
     """In place of the lower half. A result that is a view has its mark already."""
-    given = tensors_in((*call.args, *call.kwargs.values()))
+    given = call.tensors()
     for tensor in tensors_in([result]):
         if all(internals.storage_of(tensor) is not internals.storage_of(t) for t in given):
             mark(tensor, UNSETTLED)

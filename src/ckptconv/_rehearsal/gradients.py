@@ -56,7 +56,7 @@ def check_own_functions(patches: Patches, stage: Stage) -> None:
 
     def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
         result = original.__get__(None, kind)(*args, **kwargs)
-        if kind.__module__.startswith("torch."):
+        if kind.__module__.startswith("torch.") or not torch.is_grad_enabled():
             return result
         with internals.without_functions():
             nodes = [

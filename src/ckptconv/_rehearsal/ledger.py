@@ -68,7 +68,7 @@ def _extend(entry: ProgramFinding, sentence: str) -> None:
 
 def _own_caller(place: Place) -> Place | None:
     """If that line is running, and is a library's, the nearest line of the program."""
-    frame = places.outside_torch()
+    frame = places.outside_torch() if places.is_installed(place.file) else None
     if frame is None or places.place_of(frame) != place or places.owner_of(frame) is Owner.PROGRAM:
         return None
     return places.nearest_own()

@@ -39,6 +39,7 @@ def adopt(module: str) -> None:
     _owner.cache_clear()
 
 
+@functools.cache
 def is_installed(file: str) -> bool:
     return not _INSTALLED.isdisjoint(file.split(os.sep))
 

@@ -31,7 +31,7 @@ def _expects(place: Place, fault: Fault, is_innermost: bool) -> bool:
         caught = family & {
             n.id for kind in kinds for n in ast.walk(kind) if isinstance(n, ast.Name)
         }
-        if (own in caught or (caught and is_innermost)) and length <= (8 if own in caught else 3):
+        if (own in caught and length <= 8) or (caught and is_innermost and length <= 3):
             return True
     return False
 

@@ -31,9 +31,13 @@ class _TypeOnGpu(str):
     """Likewise, what x.type() gives for a tensor that has been moved."""
 
 
+def _is_ours(device: Any) -> bool:
+    return device is _ASKED_FOR or device is _OF_A_TENSOR
+
+
 def meant_type(device: Any) -> str:
     """As the program means it."""
-    return "cuda" if device is _ASKED_FOR or device is _OF_A_TENSOR else calls.device_type(device)
+    return "cuda" if _is_ours(device) else calls.device_type(device)
 
 
 def keep_track(patches: Patches) -> None:
@@ -134,7 +138,7 @@ class CudaOnTheCpu(express.Mode):
     def _parse(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         result = func(*calls.with_cuda_for_a_number(args, kwargs), **kwargs)
         device, *rest = (result,) if func is torch.device else result
-        ours = (d for d in (*args, *kwargs.values()) if d is _ASKED_FOR or d is _OF_A_TENSOR)
+        ours = filter(_is_ours, (*args, *kwargs.values()))
         if args and isinstance(args[0], Tensor):
             device = _device_of(args[0])
         device = _ASKED_FOR if calls.device_type(device) == "cuda" else next(ours, device)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._tables.findings import BLOCKER, WARNING
 from . import faults, places, probes
-from .calls import Args, Function, Keywords
+from .calls import Args, Function, Keywords, tensors_in
 from .faults import Fault
 from .ledger import Ledger
 from .marks import made_at
@@ -44,7 +44,7 @@ class Stage:
         else:
             module, advice = found
             fault, place = fault._replace(help=advice), places.place_of(places.outside_torch())
-            self.fault(fault, made_at(tensor))  # a probe ends here, and excuses no other line
+            self.fault(fault, made_at(tensor), place)  # a probe ends here, and excuses nothing more
             self.unmoved.add(list(tensors_of(module)), (fault, place))
 
     def read_settings(self) -> None:
@@ -73,6 +73,9 @@ class Call:
         self.is_judged = False  # whether its operands' devices have been
         self.is_mixed = False
         self.needs_a_look = False  # whether its results may be unsettled, or more than MPS holds
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((*self.args, *self.kwargs.values()))
 
 
 class ThreadState:

@@ -56,10 +56,10 @@ def tensors_of(module: Module) -> Iterator[Tensor]:
 
 def unmoved_module(stray: Tensor) -> tuple[Module, str] | None:
     """The outermost running module that holds this tensor and has nothing on MPS, and the edit."""
-    outer = None
+    outer, storage = None, storage_of(stray)
     for module in reversed(list(_running_modules())):
         if all(map(on_cpu, tensors_of(module))) and any(
-            storage_of(tensor) is storage_of(stray) for tensor in tensors_of(module)
+            storage_of(tensor) is storage for tensor in tensors_of(module)
         ):
             return module, _advice(module, outer)
         outer = module
@@ -77,7 +77,7 @@ def _advice(module: Module, outer: Module | None) -> str:
 def _running_modules() -> Iterator[Module]:
     """From the innermost out."""
     for frame in places.frames():
-        if frame.f_code.co_argcount and frame.f_globals is not globals():
+        if frame.f_code.co_argcount:
             first = frame.f_locals.get(frame.f_code.co_varnames[0])
             if isinstance(first, Module):
                 yield first
