@@ -36,8 +36,7 @@ help:
 	@echo 'make bench-programs measure what rehearse and run cost'
 	@echo 'make kernels        compare rehearse with the MPS failures that torch expects'
 	@echo 'make fuzz           fuzz the parsers'
-	@echo 'make -j convert SRC=folder OUT=folder [FORMAT=safetensors]'
-	@echo 'make -j models SRC=folder OUT=folder'
+	@echo 'make convert SRC=folder OUT=folder [FORMAT=safetensors]'
 
 $(DEV)/$(STAMP):
 	$(call install,-c constraints.txt -e '.[dev]')

@@ -53,7 +53,7 @@ def convert(
     Raises NotReady if blockers remain, and another CheckpointError for any other failure.
     """
     from ._operations import convert as operation
-    from ._operations.destination import choose_destination
+    from ._operations.destination import Asked, choose_destination
 
     options = _options.Options(
         target=target,
@@ -74,14 +74,14 @@ def convert(
         dequantize=dequantize,
     )
     given = _source(source)
-    destination = choose_destination(
-        given,
-        options,
+    asked = Asked(
         output,
         None if out_dir is None else as_path(out_dir),
         report if isinstance(report, bool) else as_path(report),
+        force,
     )
-    job = operation.Job(given, destination, options, force, dry_run, verify, update)
+    destination = choose_destination(given, options, asked)
+    job = operation.Job(given, destination, options, dry_run, verify, update)
     return operation.convert(job, progress)
 
 

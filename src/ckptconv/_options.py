@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TypeAlias
 
 from ._errors import bad_option
+from ._shell import word
 from ._tables.dtypes import BY_NAME, SHORT_NAMES, DType
 from ._tables.targets import TARGETS
 
@@ -70,6 +71,18 @@ class Options:
     @property
     def wanted_dtype(self) -> DType | None:
         return BY_NAME[self.dtype] if self.dtype else None
+
+    def flags(self) -> list[str]:
+        """Those that are not at their defaults, each as it would be typed."""
+        flags = []
+        for option in fields(self):
+            flag, value = "--" + option.name.replace("_", "-"), getattr(self, option.name)
+            if value is True:
+                flags.append(flag)
+            elif value != option.default:
+                values = value if isinstance(value, tuple) else [value]
+                flags += [f"{flag} {word(str(each))}" for each in values]
+        return flags
 
 
 def check_choice(flag: str, value: str, choices: Collection[str]) -> None:

@@ -55,13 +55,14 @@ class Finding:
     path: str
     message: str
     help: str
+    _ways: tuple[str, ...] = field(default=(), repr=False, compare=False)  # not yet tried
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__slots__}
+        return {name: getattr(self, name) for name in self.__slots__ if name != "_ways"}
 
 
 class Snippet(NamedTuple):
-    """Python that loads an output when it is pasted. The last line gives the result."""
+    """What to paste next: Python that loads the output, or a command that gets past a blocker."""
 
     lines: tuple[str, ...] = ()
     remark: str = ""

@@ -13,6 +13,8 @@ from ._report import SCHEMA_VERSION, Finding
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
+    if isinstance(value, Finding):
+        return value.to_dict()
     if dataclasses.is_dataclass(value):
         return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
     return value
@@ -88,6 +90,7 @@ class Diff(_Result):
     removed: list[str] = field(default_factory=list)
     changed: list[TensorDiff] = field(default_factory=list)
     within_tolerance: list[TensorDiff] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)

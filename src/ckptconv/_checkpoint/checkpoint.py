@@ -10,6 +10,9 @@ from .._streaming.blobs import Blob
 from .._tables.formats import Format
 from .imports import are_allowed
 
+# An empty member. The source named a GPU too, so `load` must leave a remembered CPU as it is.
+CPU_IS_MEANT = "extra/cpu_is_meant"
+
 
 class Remark(NamedTuple):
     """A finding that a reader made."""
@@ -17,6 +20,13 @@ class Remark(NamedTuple):
     code: str
     path: str
     message: str
+
+
+TRAILING_BYTES = Remark(
+    "trailing-bytes",
+    "",
+    "More data follows the checkpoint, as when several are saved into one file. It would be lost.",
+)
 
 
 @dataclass(eq=False)

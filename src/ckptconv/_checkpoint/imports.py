@@ -44,15 +44,24 @@ _DANGEROUS_PACKAGES = {
     *("bdb", "timeit", "profile", "cProfile", "trace", "ctypes", "marshal", "pickle", "_pickle"),
     *("pip", "venv", "ensurepip", "_socket", "_posixsubprocess", "_ctypes", "tempfile"),
 }
+FUNCTION_MAKERS = {  # how a lambda is pickled. Its code runs only when something calls it
+    *("types.CodeType", "types.FunctionType", "cloudpickle.cloudpickle._make_function"),
+    *(f"dill._dill.{name}" for name in ("_create_code", "_create_function", "_import_module")),
+}
 _DANGEROUS_NAMES = {
+    *FUNCTION_MAKERS,
     *(f"builtins.{name}" for name in ("eval", "exec", "execfile", "compile", "open", "__import__")),
     *("builtins.breakpoint", "builtins.globals", "builtins.apply", "io.open", "_io.open"),
-    *("types.CodeType", "types.FunctionType", "operator.methodcaller", "_operator.methodcaller"),
+    *("operator.methodcaller", "_operator.methodcaller", "dill._dill._eval_repr", "joblib.load"),
     *("torch.load", "torch.serialization.load", "torch.hub.load", "numpy.load"),
-    *("dill._dill._create_code", "dill._dill._create_function", "dill._dill._eval_repr"),
-    *("cloudpickle.cloudpickle._make_function", "dill._dill._import_module", "joblib.load"),
     *("dill.load", "dill.loads", "dill._dill.load", "dill._dill.loads", "io.FileIO", "_io.FileIO"),
     "numpy.testing._private.utils.runstring",
+}
+_ONLY_DATA = {  # though their packages are dangerous
+    *(f"os.{name}" for name in ("stat_result", "terminal_size", "times_result", "PathLike")),
+    *("posix.uname_result", "posix.times_result", "subprocess.CompletedProcess"),
+    *("urllib.parse.ParseResult", "urllib.parse.SplitResult", "http.HTTPStatus"),
+    *("socket.AddressFamily", "socket.SocketKind"),
 }
 
 
@@ -71,6 +80,6 @@ def is_dangerous(name: str) -> bool:
     """A list of the well-known ways to run code. No list can be complete."""
     parts = name.split(".")
     if parts[0] in _DANGEROUS_PACKAGES or name in _DANGEROUS_NAMES:
-        return True
+        return name not in _ONLY_DATA
     # From protocol 4 a name may reach through a harmless module: torch, "os.system".
     return not {"os", "subprocess", "__builtins__", "__globals__"}.isdisjoint(parts[1:])

@@ -61,6 +61,14 @@ def bytes_of(node: Node, files: Files) -> Blob | None:
     return None
 
 
+def bytes_like(original: Node, blob: Blob, files: Files) -> Node:
+    """Other bytes, spelled as `original` is."""
+    if type(original) is not Call:
+        return Payload(original.type if type(original) is Payload else type(original), blob)
+    text = files.spool.append(chunk.decode("latin1").encode() for chunk in blob.chunks())
+    return Call(original.func, Tuple([Payload(str, text), "latin1"]))
+
+
 def _array_parts(node: Node) -> tuple[Node, Node, bool, Node] | None:
     """The shape, dtype, Fortran order and data of a pickled numpy array."""
     if type(node) is not Call or not node.name.startswith("numpy."):
@@ -89,6 +97,15 @@ def numpy_data(node: Node) -> Node:
     """The bytes of a numpy array or scalar."""
     parts = _array_parts(node)
     return parts[3] if parts else node.args[1] if is_numpy_scalar(node) else None
+
+
+def refill_array(node: Call, dtype: DType, data: Blob, files: Files) -> None:
+    """Give a numpy array another dtype, and little-endian data in the order that it had."""
+    is_buffer = node.name.endswith("._frombuffer")
+    slots, dtype_at, data_at = (node.args, 1, 0) if is_buffer else (state_of(node), 2, 4)
+    old = slots[dtype_at]  # other arrays may share it
+    slots[dtype_at] = Call(old.func, Tuple([str(dtype.numpy)[1:], False, True]))
+    slots[data_at] = bytes_like(slots[data_at], data, files)
 
 
 def is_numpy_scalar(node: Node) -> bool:

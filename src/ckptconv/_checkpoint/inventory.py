@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from .._pickles.nodes import Call, Dict, Global, Node, Payload, Py2Str
 from .._tables import limits
 from .checkpoint import Archive
-from .structure import Role
+from .structure import DICT_CLASSES, Role, attributes, class_of
 from .tensors import AnyTensor, StoragelessTensor, Tensor
 from .walk import Site, Walk
 
@@ -27,6 +27,21 @@ class Inventory:
         default_factory=dict
     )  # by state dict, an entry that may be wrapped
     entered: dict[int, int] = field(default_factory=dict)  # by id
+
+    @property
+    def has_objects(self) -> bool:
+        """Whether it holds an object with attributes, whose code may act on them."""
+        nodes = (site.node for site in self.calls)
+        return any(attributes(node) and class_of(node) not in DICT_CLASSES for node in nodes)
+
+    @property
+    def has_undecoded_strings(self) -> bool:
+        """Python 2 kept binary data in its strings, numpy's above all."""
+        return any(
+            node.type is Py2Str if type(node) is Payload else not node.isascii()
+            for node in (site.node for site in self.strings)
+            if type(node) in (Payload, Py2Str)
+        )
 
     def add(self, tensor: AnyTensor, path: str) -> None:
         paths = self.tensors.get(tensor, ())

@@ -103,7 +103,11 @@ class Model:
     parts: list[Part]  # the main one, if there is one, comes first
     is_whole: bool = False  # whether the output is a folder or an archive like the source
     files: dict[str, Blob] = field(default_factory=dict)  # all but the parts
+    packed: list[str] = field(default_factory=list)  # those files that may hold checkpoints
+    supplied: list[str] = field(default_factory=list)  # indexes that the source lacks
     left_out: list[str] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)  # those of them that --drop matched
     remarks: list[Remark] = field(default_factory=list)
     packing: Packing | None = None
+    is_offline: bool = False  # whether it is only what the Hub's cache has of it
     patterns_used: set[str] = field(default_factory=set)  # those of --drop that matched a file

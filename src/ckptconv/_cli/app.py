@@ -168,13 +168,13 @@ def convert(
     """
     from .._operations import batch
     from .._operations import convert as operation
-    from .._operations.destination import Destination, choose_destination
+    from .._operations.destination import Asked, Destination, choose_destination
     from .._operations.protection import ProtectedSources
 
     printer = Printer(as_json, quiet)
     with printer.failures(None if len(sources) > 1 else sources[0]):
         given = [*map(printer.source, sources)]
-        many = batch.is_batch(given, has_output=output is not None)
+        many = batch.is_batch(given)
         options = Options(
             target=target,
             format=format,
@@ -206,7 +206,7 @@ def convert(
 
         def choose(item: batch.Found) -> Destination:
             folder = top and top / (item.within or "")
-            return choose_destination(item.source, options, output, folder, record)
+            return choose_destination(item.source, options, Asked(output, folder, record, force))
 
         assigned, passed = batch.assign(found, choose)
     if passed and not quiet:
@@ -217,7 +217,7 @@ def convert(
     protected = ProtectedSources(source for source, _ in assigned)
     tasks = []
     for source, destination in assigned:
-        job = operation.Job(source, destination, options, force, dry_run, verify, update)
+        job = operation.Job(source, destination, options, dry_run, verify, update)
         text = partial(conversion_text, report_path=destination.report)
         tasks.append(Task(source, partial(operation.convert, job, protected=protected), text))
     raise typer.Exit(run_tasks(tasks, jobs, printer, many, checking=False))

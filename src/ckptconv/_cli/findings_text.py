@@ -31,7 +31,10 @@ def _group_text(group: list[Finding]) -> Iterator[Line]:
     yield Line(f": {_headline(group)}", f"{first.severity}[{first.code}]", COLOURS[first.severity])
     for advice in list(dict.fromkeys(finding.help for finding in group))[:4]:
         yield from _places([finding for finding in group if finding.help == advice], first)
-        yield Line(f"  help: {advice}", wrap=8)
+        text, has_command, command = advice.partition(" ckptconv convert ")
+        yield Line(f"  help: {text}", wrap=8)
+        if has_command:
+            yield Line(f"    ckptconv convert {command}", wrap=None)
 
 
 def _headline(group: list[Finding]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +18,11 @@ _NO_TENSORS = (
     "It holds no tensors. If you expected a model's weights, they are in another file or were "
     "left out; `ckptconv inspect` shows what is here."
 )
+_IN_THE_CODE = (
+    " If you still get a float64 or device error, it comes from the code or its inputs (numpy "
+    "arrays are float64 unless told otherwise). To find the line, run `ckptconv rehearse SCRIPT`."
+)
+_ONLY_OLD = "That is only because of its age: converting gives a file that loads by default."
 _ARRAYS = " If its numpy arrays are the weights, --format safetensors takes them."
 _ALWAYS_THERE = ("torch.", "numpy.", "builtins.", "collections.", "copyreg.", "pathlib.")
 
@@ -52,37 +56,34 @@ def _changes(changes: list[Change]) -> Iterator[Line]:
         yield Line(f"  and {len(groups) - 12:,} more kinds")
 
 
-def _needs(report: Report) -> Iterator[Line]:
-    """What loading takes. The model's own code is what people lack, so it comes first."""
+def _risk(report: Report) -> Iterator[Line]:
+    """The model's own code is what people lack, so it is named first."""
     names = sorted(report.imports, key=lambda name: name.startswith(_ALWAYS_THERE))
-    sentences = [f"Loading it imports {some(names, 2)}."] if names else []
-    if not report.weights_only:
-        sentences.append("It can run code as it loads, so load it only if you trust its source.")
+    imports = f" imports {some(names, 2)} and" if names else ""
     is_one_file = report.source_format not in (MODEL_FOLDER.name, SHARDED_PT.name)
-    if names and report.tensors and is_one_file and not names[0].startswith(_ALWAYS_THERE):
-        sentences.append("For the weights alone, which need no code, use --format safetensors.")
-    if sentences:
-        yield Line(" ".join(sentences), wrap=0)
+    needs_code = names and not names[0].startswith(_ALWAYS_THERE)
+    instead = "; --format safetensors takes the weights alone"
+    instead = instead if needs_code and report.tensors and is_one_file else ""
+    if not report.weights_only:
+        trust = "can run code, so do that only if you trust its source"
+        yield Line(f"Loading it{imports} {trust}{instead}.", wrap=0)
 
 
-def _nothing_to_fix(report: Report) -> Line:
-    if report.omitted:
-        return Line("Nothing that was kept needed fixing.")
-    advice = ""
-    if report.target == "mps":
-        advice = (
-            " If you still get a float64 or device error, it comes from the code or its inputs "
-            "(numpy arrays are float64 unless told otherwise). To find the line, run "
-            "`ckptconv rehearse SCRIPT`."
-        )
-    return Line(f"Nothing in this file needed fixing.{advice}", wrap=0)
+def _nothing_to_fix(report: Report) -> Iterator[Line]:
+    if report.changes or not report.convertible or not report.tensors:
+        return
+    what = "that was kept" if report.omitted else f"in this {_noun(report)}"
+    advice = _IN_THE_CODE if report.target == "mps" and not report.omitted else ""
+    yield from (Line(advice, f"Nothing {what} needed fixing.", wrap=0), Line())
+
+
+def _noun(report: Report) -> str:
+    return "model" if report.source_format in (MODEL_FOLDER.name, SHARDED_PT.name) else "file"
 
 
 def _body(report: Report, title: str) -> Iterator[Line]:
     if report.changes:
         yield from (Line(), Line(title), *_changes(report.changes))
-    elif report.convertible and report.tensors:
-        yield from (Line(), _nothing_to_fix(report))
     if not report.tensors:
         has_arrays = any(
             name.endswith(("._reconstruct", "._frombuffer")) for name in report.imports
@@ -102,54 +103,60 @@ def conversion_text(report: Report, report_path: Path | None) -> Iterator[Line]:
         yield Line(f" {report.output}", "Up to date:", "green")
         return
     if report.output is None:
-        yield Line(
-            f" {report.source}. Nothing was written.", f"Not ready for {report.target}:", "red"
-        )
-    else:
-        verb = "Converted" if report.written else "Would convert"
-        sizes = f"{size(report.source_size or 0)} -> {size(report.output_size or 0)}"
-        yield Line(f" {report.source} -> {report.output} ({sizes})", verb, "green")
-    yield from _body(report, "Changed:" if report.written else "Would change:")
-    if report.output is None:
+        yield from _judged(report, "Would change:", ". Nothing was written.")
         return
+    yield from _nothing_to_fix(report)
+    verb = "Converted" if report.written else "Would convert"
+    sizes = f"{size(report.source_size or 0)} -> {size(report.output_size or 0)}"
+    yield Line(f" {report.source} -> {report.output} ({sizes})", verb, "green")
+    yield from _body(report, "Changed:" if report.written else "Would change:")
     yield Line()
-    verdict = f"{'Ready' if report.ready else 'Not ready'} for {report.target}."
-    details = " Verified with torch." if report.verified else ""
-    details += f" Full report: {report_path}" if report_path and report.written else ""
-    details += "" if report.written else " This was a dry run: nothing was written or verified."
-    yield Line(details, verdict, "green" if report.ready else "red", wrap=0)
-    yield from _needs(report)
-    if report.written:
-        yield from _loading(report._snippet)
+    if report_path and report.written:
+        yield Line(f"Full report: {report_path}", wrap=None)
+    yield from _risk(report)
+    yield from _closing(report)
 
 
-def _loading(snippet: Snippet) -> Iterator[Line]:
-    """Not indented, because Python would refuse that when it is pasted."""
-    if snippet.remark:
+def _closing(report: Report) -> Iterator[Line]:
+    """The code is not indented, because Python would refuse that when it is pasted."""
+    snippet = report._snippet if report.written else Snippet()
+    if snippet.lines and snippet.remark:
         yield Line(snippet.remark, wrap=0)
-    if snippet.lines:
-        yield from (Line(), Line(head="Load it with:"))
+    details = " Verified with torch." if report.verified else ""
+    if not report.written:
+        details += " This was a dry run: nothing was written or verified."
+    else:
+        details += " Load it with:" if snippet.lines else f" {snippet.remark}"
+    verdict = f"{'Ready' if report.ready else 'Not ready'} for {report.target}."
+    yield Line(details, verdict, "green" if report.ready else "red", wrap=0)
     yield from (Line(code, wrap=None) for code in snippet.lines)
 
 
-def check_text(report: Report) -> Iterator[Line]:
+def _judged(report: Report, title: str, outcome: str = "") -> Iterator[Line]:
+    """For a source that has no output."""
+    yield from _nothing_to_fix(report)
+    if body := list(_body(report, title)):
+        yield from (*body[1:], Line())
+    if report.convertible:
+        yield from _risk(report)
+    if report.ready and report.source_format == LEGACY.name and _is_only_old(report):
+        yield Line(_ONLY_OLD, wrap=0)
     verdict = f"{'Ready' if report.ready else 'Not ready'} for {report.target}:"
-    yield Line(f" {report.source}", verdict, "green" if report.ready else "red")
-    yield from _body(report, "Needs:")
-    if needs := list(_needs(report)):
-        yield from (Line(), *needs)
-    if (
-        report.ready
-        and not (report.weights_only or report.imports)
-        and report.source_format == LEGACY.name
-    ):
-        yield Line(
-            "That is only because of its age: `ckptconv convert` writes one that loads by default.",
-            wrap=0,
-        )
-    if report.convertible and not report.ready:
-        command = f"ckptconv convert {shlex.quote(report.source)} --target {report.target}"
-        yield from (Line(), Line("To fix it:"), Line(f"  {command}", wrap=None))
+    yield Line(f" {report.source}{outcome}", verdict, "green" if report.ready else "red")
+    yield from way_out(report)
+
+
+def _is_only_old(report: Report) -> bool:
+    return not (report.weights_only or report.imports)
+
+
+def way_out(report: Report) -> Iterator[Line]:
+    for command in report._snippet.lines:
+        yield from (Line(f"{report._snippet.remark}:"), Line(f"  {command}", wrap=None))
+
+
+def check_text(report: Report) -> Iterator[Line]:
+    return _judged(report, "Needs:")
 
 
 def summary_row(report: Report, checking: bool) -> list[str]:

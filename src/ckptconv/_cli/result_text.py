@@ -95,4 +95,6 @@ def diff_text(result: Diff) -> Iterator[Line]:
             yield from table(cells[:_ROWS])
         if len(cells) > _ROWS:
             yield Line(f"  and {len(cells) - _ROWS:,} more (--json lists them)")
+    if result.files:
+        yield from (Line(), Line(f" {some(result.files, _ROWS)}", "Other files that differ:"))
     yield from (Line(), Line(f"{count(result.identical, 'tensor')} identical."))

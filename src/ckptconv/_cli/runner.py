@@ -20,7 +20,7 @@ from .._tables.findings import FINDINGS, NOTE, SEVERITIES
 from . import terminal
 from .findings_text import findings_text
 from .progress import Bar
-from .report_text import summary_row
+from .report_text import summary_row, way_out
 from .terminal import Line
 
 if TYPE_CHECKING:
@@ -172,4 +172,4 @@ def _explain(report: Report) -> None:
     """Why nothing was written, where the full text is not shown."""
     blockers = [finding for finding in report.findings if finding.severity == "blocker"]
     head = Line(f" {report.source}", f"Not ready for {report.target}:", "red")
-    terminal.show([head, *list(findings_text(blockers))[1:]], sys.stderr)
+    terminal.show([head, *list(findings_text(blockers))[1:], *way_out(report)], sys.stderr)

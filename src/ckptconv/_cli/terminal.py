@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable
 from typing import NamedTuple, TextIO
 
+from .._shell import is_visible
+
 _COLOURS = {
     "bold": "1",
     "dim": "2",
@@ -34,7 +36,7 @@ def escaped(text: str) -> str:
         text = text[:_LONGEST] + "..."
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(c if is_visible(c) else ascii(c)[1:-1] for c in text)
 
 
 def columns() -> int:

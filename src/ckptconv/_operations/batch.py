@@ -12,14 +12,18 @@ from .._errors import ReadError, bad_option
 from .._readers import SUFFIXES, is_model, is_searched
 from .._streaming.atomic import PARTIAL, REPLACED
 from .._streaming.files import reading
-from .._tables.libraries import is_vocabulary
+from .._tables.libraries import MODEL_ARCHIVES, is_vocabulary
 from .._trees.source import Source
 from .._trees.tree import Entry, Kind, Tree
+from .._trees.zip import read_zip
 from . import provenance
 from .destination import Destination, default_report
+from .names import cached_repository
 from .protection import place
 
 _SUFFIXES = (*SUFFIXES, *(f"{suffix}{z}" for suffix in SUFFIXES for z in (".gz", ".zip")))
+_SUFFIXES += MODEL_ARCHIVES
+_SURE_MEMBERS = (".pt", ".pth", ".ckpt", ".safetensors", "pytorch_model.bin", "/constants.pkl")
 
 
 class Found(NamedTuple):
@@ -29,7 +33,6 @@ class Found(NamedTuple):
 
 def _search(folder: Source, skip: Path | None) -> Iterator[Found]:
     tree, to_enter = folder.tree(), set()
-    models = {"": folder if is_model(folder) else None}  # by folder, the outermost model around it
 
     def is_visible(name: str, base_name: str) -> bool:
         return (
@@ -40,17 +43,41 @@ def _search(folder: Source, skip: Path | None) -> Iterator[Found]:
         )
 
     for entry in tree.walk(enter=lambda name: name in to_enter):
-        model = models[posixpath.dirname(entry.name)]
-        found = Found(folder.inside(entry.name, model), Path(entry.name).parent)
+        source = folder.inside(entry.name)
         if entry.kind is not Kind.FOLDER:
-            if entry.name.lower().endswith(_SUFFIXES) and not _is_something_else(entry, tree):
-                yield found
-        elif is_visible(entry.name, entry.base_name):
-            if is_searched(found.source):
-                to_enter.add(entry.name)
-                models[entry.name] = model or (found.source if is_model(found.source) else None)
-            else:
-                yield found
+            is_wanted = _is_checkpoint(entry, tree)
+        elif not is_visible(entry.name, entry.base_name):
+            continue
+        elif is_searched(source):
+            to_enter.add(entry.name)
+            continue
+        else:
+            is_wanted = not is_model(source) or _has_weights(source)
+        if is_wanted:
+            is_cached = cached_repository(source.path.parent)  # whose layout is not to be mirrored
+            yield Found(source, Path() if is_cached else Path(entry.name).parent)
+
+
+def _has_weights(model: Source) -> bool:
+    """Any folder may have a config.json."""
+    tree = model.tree()
+    entries = tree.walk(enter=lambda name: not posixpath.basename(name).startswith("."))
+    return any(entry.kind is not Kind.FOLDER and _is_checkpoint(entry, tree) for entry in entries)
+
+
+def _is_checkpoint(entry: Entry, tree: Tree) -> bool:
+    name = entry.name.lower()
+    if name.endswith(_SUFFIXES):
+        return not _is_something_else(entry, tree)
+    return name.endswith(".zip") and not entry.base_name.startswith(".") and _holds_one(entry)
+
+
+def _holds_one(archive: Entry) -> bool:
+    """By its members' names, where those leave no doubt."""
+    with suppress(ReadError), reading() as files:
+        members = read_zip(archive.open(files), files).walk()
+        return any(member.name.lower().endswith(_SURE_MEMBERS) for member in members)
+    return False
 
 
 def _is_something_else(entry: Entry, tree: Tree) -> bool:
@@ -69,11 +96,8 @@ def _is_something_else(entry: Entry, tree: Tree) -> bool:
     return False
 
 
-def is_batch(sources: Sequence[Source], has_output: bool = False) -> bool:
-    """With -o, a model's folder is one source."""
-    return len(sources) > 1 or (
-        is_searched(sources[0]) and not (has_output and is_model(sources[0]))
-    )
+def is_batch(sources: Sequence[Source]) -> bool:
+    return len(sources) > 1 or is_searched(sources[0])
 
 
 def find_sources(sources: Sequence[Source], out_dir: Path | None = None) -> list[Found]:

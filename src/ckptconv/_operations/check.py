@@ -6,14 +6,14 @@ from .._options import Options
 from .._report import Report
 from .._trees.source import Source
 from .collector import collector_paused
-from .steps import opened
+from .destination import Asked
+from .steps import as_it_is
+from .ways_out import Advisor
 
 
 @collector_paused()
 def check(source: Source, options: Options) -> Report:
-    with opened(source, options, wants_data=False) as work:
-        for conversion in work.parts:
-            conversion.only_checks = True
-        work.run_passes()
-        work.files.confirm_unchanged()
-        return work.report()
+    report = as_it_is(source, options)
+    if not report.ready:
+        Advisor(source, options, Asked()).advise(report)
+    return report

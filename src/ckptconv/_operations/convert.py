@@ -7,6 +7,7 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
+from .._errors import NotReady
 from .._options import Options
 from .._report import Report
 from .._streaming import activity
@@ -14,21 +15,22 @@ from .._streaming.atomic import Staged, check_writable, folder_lock, write_error
 from .._tables import limits
 from .._trees.folder import stamps
 from .._trees.source import Source
+from .._trees.tree import Kind
 from .._writers.writer import OutputFile
 from . import provenance
+from .access import access_of_file, access_of_folder
 from .collector import collector_paused
 from .destination import Destination
-from .names import check_output_name
 from .protection import ProtectedSources
 from .snippet import snippet_for
 from .steps import Progress, Work, opened
+from .ways_out import Advisor
 
 
 class Job(NamedTuple):
     source: Source
     destination: Destination
     options: Options
-    force: bool = False
     dry_run: bool = False
     verify: bool = False
     update: bool = False
@@ -46,30 +48,42 @@ def convert(
         run = provenance.describe_run(source, destination, job.options)
         earlier = provenance.up_to_date(destination, run, job.verify) if job.update else None
     if earlier is not None:
-        earlier.source, earlier.output = str(source), str(destination.path)
+        earlier.source, earlier.output = str(source), str(destination.shown)
         earlier.written, earlier.up_to_date = False, True
         return earlier
+    try:
+        return _convert(job, run, progress, protected)
+    except NotReady as refusal:
+        report = refusal.report
+    Advisor(source, job.options, destination.asked, reads_data=source.is_local).advise(report)
+    raise NotReady(report)
 
+
+def _convert(
+    job: Job, run: dict[str, object], progress: Progress | None, protected: ProtectedSources
+) -> Report:
+    source, destination = job.source, job.destination
     with (
         opened(source, job.options, destination.writer, destination.whole) as work,
         ExitStack() as stack,
     ):
         _protect_what_was_read(work, protected, destination)
         with write_errors(destination.path), folder_lock(destination.path.parent):
-            provenance.check_replaceable(destination, run, job.force)
+            provenance.check_replaceable(destination, run)
         work.run_passes()
         _protect_what_was_read(work, protected, destination)
-        check_output_name(work, destination.path)
         work.plan()
         _check_before_writing(work, job)
-        staged = None if job.dry_run else stack.enter_context(Staged(destination.path))
+        access = access_of_folder if destination.is_folder else access_of_file
+        staging = Staged(destination.path, access(work, destination.path))
+        staged = None if job.dry_run else stack.enter_context(staging)
         if staged is None:
             work.stream(lambda _: nullcontext(), progress)
         else:
             _write(work, staged, job, progress)
         report = work.report()
-        report.output = str(destination.path)
-        report._snippet = snippet_for(work, report, destination.path)
+        report.output = str(destination.shown)
+        report._snippet = snippet_for(work, report, destination.shown)
         if staged is None:
             return report
 
@@ -79,7 +93,7 @@ def convert(
         work.files.confirm_unchanged()
         report.written, report.verified = True, job.verify
         with write_errors(destination.path), folder_lock(destination.path.parent):
-            _commit(job, staged, report, run)
+            _commit(work, destination, staged, report, run)
         return report
 
 
@@ -116,18 +130,23 @@ def _bytes_to_verify(planned: OutputFile) -> int:
 
 def _write(work: Work, staged: Staged, job: Job, progress: Progress | None) -> None:
     if work.model.packing is None:
+        planned = {file.name for file in work.output}
         work.stream(lambda file: staged.create(file.name), progress)
+        for name in planned - {file.name for file in work.output}:  # its data has ruled it out
+            staged.remove(name)
         _check_written(work, staged.path, job, {})
         return
     from .._writers.packing import pack
 
     # The engine needs files that it can seek in. They are numbered, as a name could lead anywhere.
     numbers = {file.name: str(number) for number, file in enumerate(work.output)}
-    with Staged(staged.final) as members:
+    with Staged(staged.final, access_of_file(work, staged.final)) as members:
         work.stream(lambda file: members.create(numbers[file.name]), progress)
         _check_written(work, members.path, job, numbers)
         with staged.create() as archive:
-            pack(work.model.packing, lambda name: members.path / numbers[name], archive)
+            packing = work.model.packing
+            kept = [e for e in packing.entries if e.kind is not Kind.FILE or e.name in numbers]
+            pack(packing._replace(entries=kept), lambda name: members.path / numbers[name], archive)
 
 
 def _check_written(work: Work, top: Path, job: Job, staged_as: dict[str, str]) -> None:
@@ -149,15 +168,17 @@ def _check_written(work: Work, top: Path, job: Job, staged_as: dict[str, str]) -
         )
 
 
-def _commit(job: Job, staged: Staged, report: Report, run: dict[str, object]) -> None:
+def _commit(
+    work: Work, destination: Destination, staged: Staged, report: Report, run: dict[str, object]
+) -> None:
     """The report goes first and vouches for both outputs, so a kill in between harms no rerun."""
-    destination = job.destination
-    provenance.check_replaceable(destination, run, job.force)  # something may be there by now
+    provenance.check_replaceable(destination, run)  # something may be there by now
     if destination.report is not None:
         outputs = {"output_files": stamps(staged.path)}
         if provenance.made_output(provenance.read_report(destination.record), destination.path):
             outputs["replaced_files"] = stamps(destination.path)
-        with Staged(destination.report) as staged_report:
+        access = access_of_file(work, destination.report)
+        with Staged(destination.report, access) as staged_report:
             with staged_report.create() as file:
                 activity.note("Writing the report")
                 provenance.write_report(report, run | outputs, file)

@@ -20,6 +20,7 @@ from .._results import Diff, TensorDiff
 from .._streaming import activity
 from .._tables import limits
 from .._trees.source import Source
+from .diff_files import different_files
 from .steps import opened
 
 
@@ -146,9 +147,9 @@ def diff(a: Source, b: Source, atol: float, rtol: float) -> Diff:
                 )
                 for tensor in dense:
                     tensor.storage.blob.verify()
-            sides.append((work.parts, files))
+            sides.append(work)
         activity.note("Comparing")
-        left, right = _name_all(sides[0][0], sides[1][0], result)
+        left, right = _name_all(sides[0].parts, sides[1].parts, result)
         result.added = [path for path in right if path not in left]
         result.removed = [path for path in left if path not in right]
         for path in filter(right.__contains__, left):
@@ -160,7 +161,8 @@ def diff(a: Source, b: Source, atol: float, rtol: float) -> Diff:
                 result.within_tolerance.append(row)
             else:
                 result.identical += 1
-        for _, files in sides:
-            files.confirm_unchanged()
-    result.equal = not (result.added or result.removed or result.changed)
+        result.files = different_files(sides[0].model, sides[1].model, bool(atol or rtol))
+        for work in sides:
+            work.files.confirm_unchanged()
+    result.equal = not (result.added or result.removed or result.changed or result.files)
     return result

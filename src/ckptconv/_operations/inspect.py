@@ -15,7 +15,7 @@ from .._checkpoint.walk import Site, Walk
 from .._errors import bad_option
 from .._options import Options
 from .._passes.conversion import Conversion
-from .._passes.source_warnings import report_source
+from .._passes.source_warnings import report_dangers, report_remarks, survey_source
 from .._pickles.nodes import Global, Node, Payload, text_of
 from .._results import Inspection, TensorInfo, TreeRow
 from .._trees.source import Source
@@ -83,7 +83,8 @@ def inspect(source: Source, depth: int) -> Inspection:
     with opened(source, Options(), wants_data=False) as work:
         tensors, tree = [], []
         for conversion in work.parts:
-            report_source(conversion)
+            for look in (survey_source, report_remarks, report_dangers):
+                look(conversion)
             tensors += [_info(conversion, *item) for item in conversion.inventory.tensors.items()]
             tree += _tree(conversion, depth)
         work.files.confirm_unchanged()

@@ -1,38 +1,112 @@
-"""Warns of an output whose name promises another format than it has."""
+"""What an output is called by default, and the names and places that it may not have."""
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
-from .._passes.conversion import WholeConversion
-from .._tables.formats import FOREIGN_SUFFIXES
-from .._tables.libraries import archive_kind
+from .._errors import bad_option
+from .._options import Options
+from .._readers import OWN_SUFFIXES, SUFFIXES
+from .._tables.formats import FOREIGN_SUFFIXES, Format
+from .._tables.libraries import MEMBER_SUFFIXES, archive_kind, archive_suffix
+from .._trees.source import Source
+from .._writers import PT, WRITERS
+from .._writers.writer import Writer
 
-_FOR_TORCH_LOAD = (".pt", ".pth", ".ckpt", ".bin", ".tar")
+TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
+BY_SUFFIX = {writer.suffix: writer for writer in WRITERS if writer.suffix}
+_PACKING = (".gz", ".tgz", ".zip")
+_REPOSITORIES = ("models--", "datasets--", "spaces--")
 
 
-def check_output_name(whole: WholeConversion, output: Path) -> None:
-    """A name that misleads no more than the source's did is the user's own habit."""
-    suffix, before = output.suffix.lower(), Path(whole.source.name).suffix.lower()
-    kind = whole.parts[0].writer.format
-    if whole.model.is_whole:
-        if archive_kind(output.name) not in (None, archive_kind(whole.source.name)):
-            what = "an archive of the source's own kind" if whole.model.packing else "a folder"
-            message = f"Despite its name, the output is {what}."
-            whole.find("misleading-name", "", message, advice="Give -o a name that says so.")
-    elif suffix in FOREIGN_SUFFIXES and suffix != before:
-        whole.find(
-            "misleading-name",
-            "",
-            f"The name says {FOREIGN_SUFFIXES[suffix]}, which ckptconv does not write. The output "
-            "is for PyTorch.",
+def named(path: Path) -> Path:
+    """`.` and `..` have no name to build on. The result names no other folder than that."""
+    if path.name not in ("", ".."):
+        return path
+    if not (name := os.path.basename(os.path.realpath(path))):
+        raise bad_option("The top of the disk can be neither a model nor an output. Name another.")
+    return path / ".." / name
+
+
+def _split(name: str) -> tuple[str, str]:
+    """Its stem and its suffix, once it is unpacked."""
+    is_packed = name.lower().endswith(_PACKING)
+    if is_packed:
+        name = name.rpartition(".")[0].removesuffix(".tar")
+    stem, suffix = os.path.splitext(name)
+    if suffix.lower() == ".tar" and stem.lower().endswith(TORCH_SUFFIXES):
+        stem, inner = os.path.splitext(stem)
+        suffix = inner + suffix
+    is_known = suffix.lower().endswith((*SUFFIXES, *MEMBER_SUFFIXES, *TORCH_SUFFIXES))
+    return (stem, suffix) if is_known or (suffix[1:2].isalpha() and not is_packed) else (name, "")
+
+
+def _file_suffix(old: str, writer: Writer | None, options: Options) -> str:
+    if writer is not None and writer.suffix:
+        return writer.suffix
+    becomes_zip = options.format == PT.flag or options.state_dict
+    misleads = old.lower() in ("", ".nemo", ".mar", *BY_SUFFIX, *OWN_SUFFIXES)
+    return ".pt" if misleads or (becomes_zip and not old.lower().endswith(TORCH_SUFFIXES)) else old
+
+
+def default_name(
+    source: Source, kind: Format, writer: Writer | None, options: Options, whole: bool
+) -> tuple[str, str]:
+    """Its stem and its suffix."""
+    path = named(source.whole)
+    if source.is_local and Path(os.path.realpath(path.parent)).name == "snapshots":
+        repository = cached_repository(path.parent)  # whose folders are named by their commits
+        path = Path(repository.rpartition("--")[2]) if repository else path
+    if whole:
+        suffix = "" if kind.is_folder else archive_suffix(path.name) or _split(path.name)[1]
+        return path.name.removesuffix(suffix), suffix
+    stem, suffix = _split(path.name)
+    is_folder = writer is not None and writer.format.is_folder
+    return stem, "" if is_folder else _file_suffix(suffix, writer, options)
+
+
+def default_path(source: Source, name: tuple[str, str], target: str, out_dir: Path | None) -> Path:
+    """In `out_dir`; or else tagged with the target, and beside the source if it may be."""
+    if out_dir is not None:
+        return out_dir / "".join(name)
+    beside = named(source.whole).parent
+    return (Path() if cached_repository(beside) else beside) / f".{target}".join(name)
+
+
+def cached_repository(folder: Path) -> str | None:
+    """The name of the repository, if this is or lies in one in a Hugging Face cache."""
+    real = Path(os.path.realpath(folder))
+    named_so = (each for each in (real, *real.parents) if each.name.startswith(_REPOSITORIES))
+    return next((each.name for each in named_so if os.path.isdir(each / "snapshots")), None)
+
+
+def refuse_hub_cache(path: Path) -> None:
+    if cached_repository(path.parent):
+        raise bad_option(
+            f"{path} would be in the Hugging Face cache, which only its own tools should change. "
+            "Choose another place with -o or --out-dir."
         )
-    elif suffix in _FOR_TORCH_LOAD and kind.opened_with:
-        as_it_was = before in _FOR_TORCH_LOAD and whole.model.format is kind
-        if not as_it_was:
-            whole.find(
-                "misleading-name",
-                "",
-                f"Despite its name, torch.load rejects the output: it needs {kind.opened_with}.",
-                advice="For a file that torch.load reads, convert with --format pt.",
-            )
+
+
+def asks_for_torch_load(output: Path, source: Source) -> bool:
+    """A plain pickle that was named .pt all along stays what its program reads."""
+    suffix = output.suffix.lower()
+    return suffix in TORCH_SUFFIXES and not _split(source.name)[1].lower().endswith(suffix)
+
+
+def check_name(output: Path, source: Source, whole: bool, is_folder: bool) -> None:
+    """Refuse one that promises another format. One that the source has is the user's own habit."""
+    suffix, kind = output.suffix.lower(), archive_kind(output.name)
+    is_archive = whole and not is_folder
+    if suffix == Path(source.name).suffix.lower() and (is_archive or suffix not in _PACKING):
+        return
+    if (is_archive or is_folder) and kind is not None:
+        if is_folder or kind != archive_kind(source.name):
+            what = "a folder" if is_folder else "an archive of the source's own kind"
+            raise bad_option(f"The output is {what}, which {output.name} hides. Change -o.")
+    elif suffix in FOREIGN_SUFFIXES:
+        raise bad_option(
+            f"{output.name} names {FOREIGN_SUFFIXES[suffix]}, which ckptconv does not write. End "
+            "-o with .pt or .safetensors. For another format, export with that format's own tools."
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from dataclasses import replace
 
 from .._checkpoint.dialect import Context
@@ -15,7 +16,7 @@ from .._options import Options
 from .._passes.conversion import Conversion, WholeConversion
 from .._readers.embedded import open_embedded
 from .._readers.json_file import object_or_empty
-from .._tables.libraries import CONFIG, KEEPS_DTYPE, SHARD_READERS
+from .._tables.libraries import CONFIG, KEEPS_DTYPE, SHARD_READERS, TRAINING_STATE
 from .._trees.source import is_index_name
 from .._writers import settle_writer
 from .._writers.whole import part_writer
@@ -51,16 +52,16 @@ def add_parts(
 
 
 def _options_for(part: Part, model: Model, options: Options) -> Options:
-    """Training state, and an archive's members, keep the shape that their loader expects."""
+    """Files that a library does not name, and an archive's members, keep their shape."""
+    options = replace(options, drop=tuple(p for p in options.drop if p not in model.patterns_used))
     if part.weights is None:
         kept = replace(options, format=None, select=None, state_dict=False, max_shard_size=None)
         kept = replace(kept, dtype=None, keep=()) if part.name in KEEPS_DTYPE else kept
-        is_beside_weights = model.parts[0].weights is not None
-        return (
-            replace(kept, rename=(), strip_prefix=False, dequantize=False, tied="all")
-            if is_beside_weights
-            else kept
-        )
+        if re.fullmatch(TRAINING_STATE, posixpath.basename(part.name)):
+            kept = replace(kept, dequantize=False)
+        if model.parts[0].weights is not None:
+            kept = replace(kept, rename=(), strip_prefix=False, tied="all")
+        return kept
     folder = part.weights.folder
     config = object_or_empty(model.files.get(posixpath.join(folder, CONFIG)))
     may_shard = part.shards or any(key in config for key in SHARD_READERS)

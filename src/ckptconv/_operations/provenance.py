@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -22,18 +23,29 @@ _TAIL = 1 << 20
 
 
 def describe_run(source: Source, destination: Destination, options: Options) -> dict[str, Any]:
-    """What must be the same for an output to be up to date. Paths are relative to the output."""
+    """What must be the same for an output to be up to date. Places are relative to it."""
     where = source.location
     try:
         if source.is_local:
             where = os.path.relpath(where, os.path.realpath(destination.path.parent))
     except ValueError:  # on another Windows drive
         where = os.path.normpath(where)
-    run: dict[str, Any] = {"version": __version__, "source": where, "source_files": source.stamps()}
+    run: dict[str, Any] = {"version": __version__, "source_id": _digest(where)}
+    run["source_files"] = source.stamps()
     if options.dequantize and source.is_local:
         beside = (entry.name for entry in configs_beside(source, Files()))
         run["config_files"] = {name: source.folder.inside(name).stamps() for name in beside}
     return run | {"options": json.loads(json.dumps(dataclasses.asdict(options)))}
+
+
+def _digest(place: str) -> str:
+    """A report is shared with its output, so it must not spell out the folders between the two."""
+    return hashlib.sha256(place.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def _source_id(provenance: dict[str, Any]) -> object:
+    """Reports before 0.3 have the place itself."""
+    return provenance.get("source_id") or _digest(str(provenance.get("source")))
 
 
 def read_report(path: Path, whole: bool = False) -> dict[str, Any] | None:
@@ -62,12 +74,15 @@ def _last_field(file: IO[bytes]) -> bytes:
 
 
 def made_output(report: dict[str, Any] | None, output: Path) -> bool:
-    """Whether the output is still exactly what the report's run, or the one before it, left."""
+    """Whether the output has only what the report's run, or the one before it, left there."""
     if report is None:
         return False
     known = report["provenance"].get("output_files"), report["provenance"].get("replaced_files")
     now = stamps(output)
-    return bool(now) and now in known
+    return bool(now) and all(
+        any(isinstance(files, dict) and files.get(name) == stamp for files in known)
+        for name, stamp in now.items()
+    )
 
 
 def up_to_date(destination: Destination, run: dict[str, Any], verify: bool) -> Report | None:
@@ -82,9 +97,9 @@ def up_to_date(destination: Destination, run: dict[str, Any], verify: bool) -> R
     return report if report.verified or not verify else None
 
 
-def check_replaceable(destination: Destination, run: dict[str, Any], force: bool) -> None:
+def check_replaceable(destination: Destination, run: dict[str, Any]) -> None:
     """Refuse to replace what is not ours."""
-    output, report = destination.path, destination.report
+    output, report, force = destination.path, destination.report, destination.asked.force
     if report is not None and os.path.lexists(report):
         _check_kind(report, is_folder=False)
         if not force and read_report(report) is None:
@@ -107,7 +122,7 @@ def check_replaceable(destination: Destination, run: dict[str, Any], force: bool
             )
         if not stamps(output):
             return
-    if not force and not (made_output(earlier, output) and known.get("source") == run["source"]):
+    if not force and not (made_output(earlier, output) and _source_id(known) == run["source_id"]):
         raise _exists(output, "no report shows it to be ckptconv's output for this source")
 
 

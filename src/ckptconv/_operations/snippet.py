@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from .._pickles.nodes import Node, Payload, Py2Str
+from .._checkpoint.choice import is_whole_module
+from .._checkpoint.structure import entries, tensor_in
+from .._passes.conversion import Conversion
 from .._readers.json_file import object_or_empty
 from .._report import Report, Snippet
-from .._tables.formats import SAFETENSORS
-from .._tables.libraries import CONFIG
+from .._tables.formats import PICKLE, SAFETENSORS
+from .._tables.libraries import CONFIG, MODULES, PIPELINE
 from .._writers.whole import part_name
-from .._writers.writer import Loading, quoted
+from .._writers.writer import Loading, by_ckptconv, quoted
 from .steps import Work
 
 _AS_BEFORE = Snippet(remark="Open it as you would the source: its files have the same names.")
@@ -21,20 +23,47 @@ def snippet_for(work: Work, report: Report, path: Path) -> Snippet:
     device = main.target.name if main.target.is_accelerator and report.ready else None
     if model.is_whole:
         if (snippet := _from_library(work, path, device)) is not None:
-            return snippet
+            return _assigned("model", snippet, work)
         if model.packing is not None or main.part.label:
             return _AS_BEFORE
         if not main.writer.format.is_folder:
             path /= part_name(main.part, main.writer)
+    codes = {finding.code for finding in main.findings}
+    if device and _torch_cannot_move_it(main, codes):
+        return _assigned(_name_for(main), by_ckptconv(str(path), device), work)
     loading = Loading(
         path=str(path),
-        device=None if any(finding.code == "rng-state" for finding in main.findings) else device,
+        device=None if "rng-state" in codes else device,
         ready=report.ready,
         weights_only=report.weights_only,
-        from_python_2=any(_is_undecoded(site.node) for site in main.inventory.strings),
+        from_python_2=main.inventory.has_undecoded_strings,
         names=[file.name for file in work.output if file.format is not None],
     )
-    return main.writer.snippet(loading)
+    return _assigned(_name_for(main), main.writer.snippet(loading), work)
+
+
+def _torch_cannot_move_it(main: Conversion, codes: set[str]) -> bool:
+    """map_location moves each tensor that torch.load itself reads, and nothing else."""
+    inventory = main.inventory
+    if "remembered-cpu" in codes or ("rng-state" in codes and inventory.has_objects):
+        return True
+    return bool(inventory.tensors) and (main.writer.format is PICKLE or bool(inventory.archives))
+
+
+def _name_for(main: Conversion) -> str:
+    root = main.checkpoint.root
+    if is_whole_module(root):
+        return "model"
+    items = entries(root)
+    is_flat = items and all(tensor_in(value) is not None for value in items[1::2])
+    return "weights" if is_flat else "checkpoint"
+
+
+def _assigned(name: str, snippet: Snippet, work: Work) -> Snippet:
+    """Importing a package is what tells torch of its operators."""
+    imports, call = snippet.lines
+    imports = ", ".join([imports, *work.operators_from])
+    return snippet._replace(lines=(imports, f"{name} = {call}"))
 
 
 def _from_library(work: Work, path: Path, device: str | None) -> Snippet | None:
@@ -42,7 +71,10 @@ def _from_library(work: Work, path: Path, device: str | None) -> Snippet | None:
 
     files = work.model.files
     sets = [part.weights for part in work.model.parts if part.weights]
-    if not sets and work.model.packing is None:
+    is_loadable = (
+        any(not weights.folder for weights in sets) or PIPELINE in files or MODULES in files
+    )
+    if not (sets and is_loadable) and work.model.packing is None:
         return None
     plain = {weights.folder for weights in sets if not weights.variant}
     whole = Whole(
@@ -57,10 +89,3 @@ def _from_library(work: Work, path: Path, device: str | None) -> Snippet | None:
         files = {name: blob for name, blob in files.items() if name != CONFIG}
     table = LIBRARIES if work.model.packing is None else ARCHIVE_LIBRARIES
     return next(filter(None, (make(whole) for name, make in table.items() if name in files)), None)
-
-
-def _is_undecoded(node: Node) -> bool:
-    """Python 2 kept binary data in its strings, numpy's above all."""
-    if type(node) is Payload:
-        return node.type is Py2Str
-    return type(node) is Py2Str and not node.isascii()

@@ -15,10 +15,12 @@ from typing import IO, TypeVar
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.imports import beyond_safe
 from .._checkpoint.model import Wanted
+from .._checkpoint.tensors import Tensor
 from .._errors import NotReady
 from .._options import Options
 from .._passes import PASSES, WHOLE_PASSES
 from .._passes.conversion import Conversion, WholeConversion
+from .._passes.copies import leave_out_blocked_copies
 from .._passes.losses import report_losses
 from .._readers import read_source
 from .._report import Change, Finding, Report
@@ -33,6 +35,7 @@ from .._trees.source import Source
 from .._writers.whole import copy_of, part_name
 from .._writers.writer import Contents, OutputFile, Writer
 from .collector import collector_paused
+from .nested import check_packed
 from .parts import add_parts
 
 _Item = TypeVar("_Item", Change, Finding)
@@ -63,13 +66,28 @@ def opened(
             source.finished()
 
 
+def as_it_is(source: Source, options: Options) -> Report:
+    """What the passes find, with no data read and no output in mind."""
+    with opened(source, options, wants_data=False) as work:
+        for conversion in work.parts:
+            conversion.only_checks = True
+        work.run_passes()
+        work.files.confirm_unchanged()
+        return work.report()
+
+
 @dataclass(kw_only=True)
 class Work(WholeConversion):
     """A source's parts on their way to one output and one report."""
 
     as_read: list[Checkpoint]
     output_format: Format | None = None
-    output: list[OutputFile] = field(default_factory=list)
+    planned: dict[Conversion | None, list[OutputFile]] = field(default_factory=dict)
+
+    @property
+    def output(self) -> list[OutputFile]:
+        """The files that are copied, then those of each part."""
+        return [file for each in (None, *self.parts) for file in self.planned.get(each, ())]
 
     def run_passes(self) -> None:
         activity.note("Looking at each tensor")
@@ -78,6 +96,7 @@ class Work(WholeConversion):
                 run(conversion)
         for run_whole in WHOLE_PASSES:
             run_whole(self)
+        check_packed(self, as_it_is)
 
     def plan(self) -> None:
         activity.note("Planning")
@@ -85,16 +104,19 @@ class Work(WholeConversion):
         self.output_format = model.format if model.is_whole else self.parts[0].writer.format
         for name, blob in model.files.items() if model.is_whole else ():
             blob.fetch()
-            self.output.append(OutputFile([Stream(blob)], name))
+            self.planned.setdefault(None, []).append(OutputFile([Stream(blob)], name))
         for conversion in self.parts:
-            self.output += self._plan_part(conversion)
+            self.planned[conversion] = self._plan_part(conversion)
         what = "through shared or repeated data, the output"
         limits.check_growth(what, self.output_size, self.files.size)
 
     def _plan_part(self, each: Conversion) -> list[OutputFile]:
         part, tensors = each.part, each.inventory.tensors
         is_untouched = not (tensors or each.changes or each.omitted or each.findings)
-        if self.model.is_whole and part.weights is None and is_untouched:
+        if each.is_verbatim:
+            for tensor in (tensor for tensor in tensors if type(tensor) is Tensor):
+                tensor.storage.blob.verify()
+        if each.is_verbatim or (self.model.is_whole and part.weights is None and is_untouched):
             return [copy_of(part)]
         contents = Contents(each.checkpoint, tensors, each.options, each.reshapes, part, self.files)
         files = each.writer.plan(contents)
@@ -120,6 +142,7 @@ class Work(WholeConversion):
         self.files.confirm_unchanged()
         for conversion in self.parts:
             report_losses(conversion)
+        leave_out_blocked_copies(self)
         self.stop_if_blocked()
 
     def stop_if_blocked(self) -> None:
@@ -132,6 +155,10 @@ class Work(WholeConversion):
         if self.output_format is None:
             return {name for checkpoint in self.as_read for name in checkpoint.names}
         return {name for file in self.output for name in file.imports}
+
+    @property
+    def operators_from(self) -> list[str]:
+        return sorted({package for each in self.parts for package in each.operators_from})
 
     @property
     def weights_only(self) -> bool:
@@ -170,7 +197,7 @@ class Work(WholeConversion):
             changes=changes,
             findings=[f for severity in SEVERITIES for f in findings if f.severity == severity],
             omitted=omitted + self.omitted,
-            imports=beyond_safe(self.imports),
+            imports=sorted({*beyond_safe(self.imports), *self.operators_from}),
             weights_only=self.weights_only,
             source_size=self.files.size,
             output_size=self.output_size if self.output_format else None,
@@ -185,4 +212,6 @@ def _with_label(conversion: Conversion, item: _Item) -> _Item:
     item = replace(item, path=conversion.address(item.path))
     if isinstance(item, Change):
         item.aliases = tuple(map(conversion.address, item.aliases))
+    elif conversion.part.weights is None:
+        item._ways += ("drop-file",)
     return item

@@ -1,11 +1,16 @@
-"""In a file that has no tensors, numpy arrays are the weights."""
+"""numpy arrays: the weights of a file that has no tensors, and those that a module keeps."""
 
 from __future__ import annotations
 
-from .._checkpoint.inline import array_dtype, tensor_from_array
+from .._checkpoint.inline import array_dtype, refill_array, tensor_from_array
 from .._checkpoint.inventory import take_inventory
 from .._checkpoint.structure import Role, roots
 from .._checkpoint.tensors import Tensor
+from .._checkpoint.walk import Site
+from .._report import Change
+from .._streaming.engine import write_sections
+from .._streaming.sections import Stream
+from .._tables.dtypes import DType
 from .conversion import Conversion
 
 
@@ -27,3 +32,37 @@ def make_tensors(conversion: Conversion) -> None:
     if made:
         conversion.inventory = take_inventory(roots(conversion.checkpoint), conversion.budget)
         conversion.from_arrays = True
+
+
+def cast_arrays(conversion: Conversion) -> None:
+    """A module makes tensors of its own arrays as it runs. Any other array is only data."""
+    calls = conversion.inventory.calls
+    for site in sorted(calls, key=lambda site: site.role is not Role.PLAIN):
+        dtype = array_dtype(site.node)
+        if dtype is None or dtype not in conversion.target.casts:
+            continue
+        if site.role is Role.PLAIN:
+            _cast_array(conversion, site, dtype)
+        else:
+            message = (
+                "This numpy array holds 64-bit floats, and was left alone. It loads on a Mac, but "
+                "a tensor made from it cannot go to MPS."
+            )
+            conversion.find("numpy-float64", site.path, message)
+
+
+def _cast_array(conversion: Conversion, site: Site, dtype: DType) -> None:
+    """Its data is a part of the pickle, so it is cast now, and not as the output is written."""
+    tensor = tensor_from_array(site.node, dtype, "cpu", conversion.files)
+    tensor.target = conversion.target.casts[dtype]
+    change = Change("dtype", site.path, dtype.name, tensor.target.name, shape=tensor.shape)
+    conversion.changes.append(change)
+    if conversion.only_checks:
+        return
+    streams = [Stream(tensor.storage.blob, dtype, tensor.target, tensor.storage.big_endian)]
+    clamps = conversion.options.clamps
+    data = conversion.files.spool.written(lambda to: write_sections(streams, to, clamps))
+    refill_array(site.node, tensor.target, data, conversion.files)
+    tensor.streams = streams
+    conversion.casts.append(tensor)
+    conversion.cast_changes.append(change)

@@ -23,10 +23,10 @@ from .devices import is_rng_state
 
 _UNSAVED = "_non_persistent_buffers_set"
 _YOLO_MODULES = ("models.yolo.", "ultralytics.nn.modules.")
-_IN_CODE = "Move it in code."
-_IN_CONTAINER = "Its tensors are in a list or dict: move them in code."
-_HIDDEN = "Its class keeps it from being a buffer: move it in code."
-_BY_FLAG = "Convert with --register-buffers."
+_IN_CODE = "move it in code"
+_IN_CONTAINER = "move the tensors of this list or dict in code"
+_HIDDEN = "move it in code, as its class keeps it from being a buffer"
+_BY_FLAG = "convert with --register-buffers"
 _ERROR = '"Placeholder storage has not been allocated on MPS device"'
 
 
@@ -105,7 +105,7 @@ def _note(conversion: Conversion, path: str, advice: str) -> None:
         path,
         'This attribute is not a buffer, so model.to("mps") leaves it on the CPU. If the model '
         f"uses it, that gives {_ERROR}.",
-        first=advice,
+        then=advice,
     )
 
 

@@ -1,4 +1,4 @@
-"""A model's config.json sets the dtype at loading, so it must follow the cast."""
+"""A model's config.json sets the dtype at loading, so it must follow the cast. So must a device."""
 
 from __future__ import annotations
 
@@ -11,32 +11,31 @@ from .._readers.json_file import object_or_empty, read_json
 from .._readers.layout import has_library_stem
 from .._streaming.blobs import Blob
 from .._streaming.files import reading
+from .._tables.devices import GPU, means_device
 from .._tables.libraries import CONFIG
 from .._trees.tree import Kind
-from .conversion import Conversion, Notes, WholeConversion
-from .left_out import command_for_whole
+from .conversion import Conversion, WholeConversion
+from .devices import is_home
+from .left_out import note_part_of_model
 
 _Edit = tuple[str, str, str]  # the path, the old value and the new one
 
 
 def update_configs(whole: WholeConversion) -> None:
-    """In an archive every other member keeps its bytes, so there it only warns."""
     model = whole.model
     for name in model.files if model.is_whole else ():
         folder, base = posixpath.split(name)
         if base != CONFIG:
             continue
-        beside = [c for c in whole.parts if c.part.weights and c.part.weights.folder == folder]
-        config = (
-            read_json(model.files[name], name) if beside else object_or_empty(model.files[name])
-        )
-        edits = _retype(name, config, beside or whole.parts)
-        if model.packing is not None:
-            _warn(whole, edits, "The config in the archive", "Unpack the output, and ")
-        elif edits:
+        beside = [c for c in whole.parts if posixpath.dirname(c.part.name) == folder]
+        is_loaded = any(each.part.weights for each in beside)
+        blob = model.files[name]
+        config = read_json(blob, name) if is_loaded else object_or_empty(blob)
+        parts = beside or whole.parts
+        if edits := _retype(name, config, parts) + _move_devices(name, config, parts[0]):
             model.files[name] = as_json(config)
-            for edit in edits:
-                whole.change("config", *edit)
+        for edit in edits:
+            whole.change("config", *edit)
 
 
 def as_json(config: dict[str, Any]) -> Blob:
@@ -53,15 +52,20 @@ def check_config_beside(whole: WholeConversion) -> None:
         config = object_or_empty(
             beside.open(files) if beside and beside.kind is Kind.FILE else None
         )
-    if edits := _retype(CONFIG, config, whole.parts):
-        first = f"Convert the whole model with `{command_for_whole(whole, source.folder)}`, or "
-        _warn(whole, edits, f"The {CONFIG} beside the source", first)
+    for _, old, _ in _retype(CONFIG, config, whole.parts)[:1]:
+        message = f"The {CONFIG} beside this file says {old}, so from_pretrained would cast back."
+        note_part_of_model(whole, source.folder, message)
 
 
-def _warn(notes: Notes, edits: list[_Edit], subject: str, first: str) -> None:
-    for path, old, new in edits:
-        message = f"{subject} says {old}, so from_pretrained would cast back."
-        notes.find("config-dtype", path, message, first=first, dtype=new)
+def _move_devices(name: str, config: dict[str, Any], part: Conversion) -> list[_Edit]:
+    edits = []
+    for path, section in _sections(f"{name}:", config):
+        for key, value in section.items():
+            is_gpu = isinstance(value, str) and GPU.fullmatch(value) and not is_home(part, value)
+            if is_gpu and means_device(path + key):
+                section[key] = part.home
+                edits.append((path + key, value, part.home))
+    return edits
 
 
 def _retype(name: str, config: dict[str, Any], parts: list[Conversion]) -> list[_Edit]:

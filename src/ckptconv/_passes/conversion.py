@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from .._checkpoint.checkpoint import Checkpoint
+from .._checkpoint.checkpoint import Checkpoint, Remark
 from .._checkpoint.inventory import Inventory, shown
 from .._checkpoint.model import Model, Part
 from .._checkpoint.patterns import Matches
@@ -16,7 +16,7 @@ from .._pickles.nodes import Node
 from .._report import Change, Finding
 from .._streaming.files import Files
 from .._tables.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
-from .._tables.findings import FINDINGS
+from .._tables.findings import BLOCKER, FINDINGS
 from .._tables.limits import Budget
 from .._tables.targets import TARGETS, Target
 from .._trees.source import Source
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from .._quantization.survey import Survey
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Notes:
     """What goes into the report."""
 
@@ -45,16 +45,22 @@ class Notes:
         /,
         severity: str | None = None,
         advice: str | None = None,
+        ways: tuple[str, ...] | None = None,
         **blanks: str,
     ) -> None:
-        """The severity and advice are by default those in FINDINGS, whose `blanks` are filled."""
+        """What is not given is as in FINDINGS, whose `blanks` are filled."""
         usual = FINDINGS[code]
         advice = advice or (usual.advice.format(**blanks) if blanks else usual.advice)
-        finding = Finding(code, severity or usual.severity, shown(path), message, advice)
+        ways = usual.ways if ways is None else ways
+        finding = Finding(code, severity or usual.severity, shown(path), message, advice, ways)
         self.findings.append(finding)
 
+    @property
+    def blockers(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == BLOCKER]
 
-@dataclass
+
+@dataclass(eq=False)
 class Conversion(Notes):
     """One part of a source, on its way to the output. Its paths lack the part's label."""
 
@@ -67,8 +73,14 @@ class Conversion(Notes):
     budget: Budget
     inventory: Inventory  # of what survives, under the source's paths
     matches: Matches  # shared by all the parts
-    device: str = "cpu"  # only `load` asks for another
+    device: str = "cpu"  # that its tensors are tagged with. Only `load` asks for another
+    loads: bool = False  # whether the output is for `load`, and not for a file
     only_checks: bool = False
+    names_gpu: bool = False  # anywhere: in a tag, a value or its code
+    is_verbatim: bool = False  # whether the output must be a copy of the source
+    dangers: set[str] = field(default_factory=set)  # the names in the source that can run code
+    remarks: list[Remark] = field(default_factory=list)  # its reader's
+    operators_from: set[str] = field(default_factory=set)  # the packages that its code calls
     is_edited: bool = False  # whether a pass has taken entries out
     was_flat: bool = False  # whether making a state dict of it changed nothing
     from_arrays: bool = False  # whether its tensors were numpy arrays
@@ -93,6 +105,11 @@ class Conversion(Notes):
     @property
     def target(self) -> Target:
         return TARGETS[self.options.target]
+
+    @property
+    def home(self) -> str:
+        """The device that its weights will be on, once they are loaded."""
+        return self.device if self.loads else self.target.name
 
     @property
     def flat(self) -> bool:

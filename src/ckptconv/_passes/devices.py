@@ -41,5 +41,10 @@ def move_tensors(conversion: Conversion) -> None:
         else:
             tensor.device = conversion.device
         if location != "cpu":
-            change = Change("device", paths[0], location, "cpu", paths[1:])
-            conversion.changes.append(change)
+            conversion.names_gpu = True
+            if not (conversion.only_checks and is_home(conversion, location)):
+                conversion.changes.append(Change("device", paths[0], location, "cpu", paths[1:]))
+
+
+def is_home(conversion: Conversion, device: str) -> bool:
+    return device in (conversion.home, f"{conversion.home}:0")

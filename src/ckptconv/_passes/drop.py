@@ -14,6 +14,7 @@ from .._checkpoint.structure import (
 from .._checkpoint.walk import Site, Walk
 from .._errors import bad_option
 from .._pickles.nodes import Node, text_of
+from .._tables.findings import WARNING
 from .conversion import Conversion
 
 
@@ -48,7 +49,7 @@ def _forget_flat_weight(conversion: Conversion, site: Site) -> None:
         flat[:] = [None if tensor_in(item) is tensor_in(site.node) else item for item in flat]
         if not conversion.flat:
             message = "An RNN needs every one of its weights, so this one cannot run as it is."
-            conversion.find("missing-part", site.path, message, advice="Set it after loading.")
+            conversion.find("missing-part", site.path, message, WARNING, "Set it after loading.")
 
 
 def _paths_of(conversion: Conversion, doomed: list[Site]) -> list[str]:
@@ -97,7 +98,7 @@ def _find(conversion: Conversion) -> list[Site]:
                 "would renumber the rest. Drop the whole list, or something inside the item."
             )
         doomed.append(site)
-    conversion.matches.note("--drop", used | conversion.model.patterns_used, paths)
+    conversion.matches.note("--drop", used, paths)
     return doomed
 
 

@@ -8,19 +8,17 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from .._checkpoint.structure import fields, is_graph_module
-from .._pickles.nodes import Payload, text_of
+from .._checkpoint.structure import Role, fields, is_graph_module
+from .._checkpoint.walk import Site, Walk
+from .._pickles.nodes import Node, Payload, text_of
 from .._tables import limits
 from .conversion import Conversion
+from .remembered import cpu_moves
 
 if TYPE_CHECKING:
-    from .._pickles.nodes import Node
+    from .fx_literals import Literal
 
-_MAY_MATTER = re.compile(r"(?i)double|float64|complex128|cuda|xla|[hxn]pu")
-_AGAIN = (
-    "Trace the model again in float32 on the CPU, or take only its weights with --state-dict. "
-    "--best-effort writes the file with this left as it is."
-)
+_MAY_MATTER = re.compile(r"(?i)double|float64|complex128|cuda|mps|xla|[chxn]pu")
 
 
 def rewrite_graph_modules(conversion: Conversion) -> None:
@@ -33,7 +31,7 @@ def rewrite_graph_modules(conversion: Conversion) -> None:
         at = slots.get("_code") or slots.get("code")
         if at and _MAY_MATTER.search(code := _text(body[at])):
             conversion.budget.spend(steps=len(code))
-            body[at] = _rewritten(conversion, f"{site.path}:code".lstrip(":"), code) or body[at]
+            body[at] = _rewritten(conversion, site, code) or body[at]
 
 
 def _text(node: Node) -> str:
@@ -42,31 +40,40 @@ def _text(node: Node) -> str:
     return text_of(node) or ""
 
 
-def _rewritten(conversion: Conversion, path: str, code: str) -> str | None:
+def _home(conversion: Conversion, module: Site) -> str:
+    """Loading traces the code again, so a weight's device becomes a constant there."""
+    inside = Walk({"": module.node}, conversion.budget)
+    if not conversion.loads and any(site.role is Role.PARAMETER for site in inside):
+        return "next(self.parameters()).device"
+    return f"torch.device({conversion.home!r})"
+
+
+def _must_change(conversion: Conversion, literal: Literal, where: str) -> bool:
+    if literal.device == "cpu":
+        return cpu_moves(conversion, where)
+    return literal.device.partition(":")[0] != conversion.home.partition(":")[0]
+
+
+def _rewritten(conversion: Conversion, module: Site, code: str) -> str | None:
     from .fx_literals import find_literals
 
     named = conversion.named_casts
     casts = {old: named[old] for old in conversion.target.casts if not old.is_float8}
-    literals = find_literals(code, casts, conversion.device)
-    lines = code.encode().split(b"\n")
+    literals = find_literals(code, casts, _home(conversion, module))
+    conversion.names_gpu |= any(literal.device not in ("", "cpu") for literal in literals)
+    edits = []
     for literal in literals:
-        where = f"{path}:{literal.line}"
-        if literal.new is None:
-            message = (
-                f"The torch.fx code has {literal.old}, and no edit to that is certain to be right."
-            )
-            conversion.find("script-literal", where, message, advice=_AGAIN)
+        where = f"{module.path}:code:{literal.line}".lstrip(":")
+        if not _must_change(conversion, literal, where):
             continue
-        conversion.change("code", where, literal.old, literal.new)
-        if literal.is_device and conversion.target.is_accelerator:
-            message = (
-                "The code names a fixed device here: it will use the CPU wherever the model is."
-            )
-            conversion.find("script-device", where, message)
-    for literal in reversed(literals):
-        if literal.new is not None:
-            line = lines[literal.line - 1]
-            lines[literal.line - 1] = (
-                line[: literal.start] + literal.new.encode() + line[literal.end :]
-            )
-    return b"\n".join(lines).decode() if literals else None
+        if literal.new is None:
+            message = f"The torch.fx code has {literal.old}, and no edit is certain to be right."
+            conversion.find("script-literal", where, message)
+        else:
+            conversion.change("code", where, literal.old, literal.new)
+            edits.append((literal, literal.new.encode()))
+    lines = code.encode().split(b"\n")
+    for literal, new in reversed(edits):
+        line = lines[literal.line - 1]
+        lines[literal.line - 1] = line[: literal.start] + new + line[literal.end :]
+    return b"\n".join(lines).decode() if edits else None

@@ -20,11 +20,12 @@ class Literal(NamedTuple):
     end: int
     old: str
     new: str | None  # None where it may have another use
-    is_device: bool = False
+    device: str = ""  # that it names
 
 
-def find_literals(code: str, casts: dict[DType, DType], device: str) -> list[Literal]:
-    finder = _Finder(casts, device)
+def find_literals(code: str, casts: dict[DType, DType], home: str) -> list[Literal]:
+    """`home` is Python for the device that the weights are on."""
+    finder = _Finder(casts, home)
     try:
         if "\r" in code:
             raise ValueError  # lines would be counted in two ways
@@ -32,9 +33,7 @@ def find_literals(code: str, casts: dict[DType, DType], device: str) -> list[Lit
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return [Literal(1, 0, 0, "lines that are not plain Python", None)]
     if re.search(r"\.view\((dtype ?= ?)?torch\.", code):  # it reads some tensor's bytes another way
-        finder.found = [
-            each if each.is_device else each._replace(new=None) for each in finder.found
-        ]
+        finder.found = [each if each.device else each._replace(new=None) for each in finder.found]
     return sorted(finder.found, key=lambda literal: literal[:2])
 
 
@@ -52,10 +51,10 @@ def _called(node: ast.AST | None) -> str:
 
 
 class _Finder:
-    def __init__(self, casts: dict[DType, DType], device: str) -> None:
+    def __init__(self, casts: dict[DType, DType], home: str) -> None:
         self.found: list[Literal] = []
         self._casts = casts
-        self._device = device
+        self._home = home
 
     def visit(self, node: ast.AST, parent: ast.AST | None) -> None:
         if isinstance(node, ast.Call) and self._call(node, parent):
@@ -68,14 +67,15 @@ class _Finder:
             for child in ast.iter_child_nodes(node):
                 self.visit(child, node)
 
-    def _add(self, node: ast.expr, new: str | None, is_device: bool = False) -> None:
+    def _add(self, node: ast.expr, new: str | None, device: str = "") -> None:
         new = new if node.lineno == node.end_lineno else None
         span = node.lineno, node.col_offset, node.end_col_offset or 0
-        self.found.append(Literal(*span, ast.unparse(node)[:100], new, is_device))
+        self.found.append(Literal(*span, ast.unparse(node)[:100], new, device))
 
-    def _add_device(self, node: ast.expr, name: str, new: str, parent: ast.AST | None) -> None:
-        if is_accelerator_name(name) and not name.startswith(self._device.partition(":")[0]):
-            self._add(node, new if _called(parent) in ("to", "device") else None, is_device=True)
+    def _add_device(self, node: ast.expr, name: str, parent: ast.AST | None) -> None:
+        is_certain = _called(parent) in ("to", "device")
+        if is_accelerator_name(name) or (name == "cpu" and is_certain):
+            self._add(node, self._home if is_certain else None, name)
 
     def _call(self, node: ast.Call, parent: ast.AST | None) -> bool:
         """Returns whether the whole of it has been dealt with."""
@@ -84,13 +84,12 @@ class _Finder:
         if on_a_tensor and _OTHER_NAMES.get(name) in self._casts and not node.args:
             self._add(node, f"{owner}.to(torch.{self._casts[_OTHER_NAMES[name]].name})")
         elif on_a_tensor and name == "cuda":
-            if not self._device.startswith("cuda"):
-                self._add(node, f"{owner}.to({self._device!r})", is_device=True)
+            self._add(node, f"{owner}.to({self._home})", "cuda")
         elif name == "device" and owner in ("", "torch"):
             first = [*node.args, *(k.value for k in node.keywords if k.arg == "type")][:1]
             if not first or not isinstance(first[0], ast.Constant):
                 return False
-            self._add_device(node, str(first[0].value), f"torch.device({self._device!r})", parent)
+            self._add_device(node, str(first[0].value), parent)
         else:
             return False
         return True
@@ -103,12 +102,12 @@ class _Finder:
         elif (portable := self._tensor_type(name)) is not None:
             if portable != name:
                 self._add(node, portable)
-        elif short.startswith("cuda.") and not self._device.startswith("cuda"):
-            self._add(node, None)
+        elif short.startswith("cuda."):
+            self._add(node, None, "cuda")
 
     def _string(self, node: ast.expr, text: str, parent: ast.AST | None) -> None:
         if (portable := self._tensor_type(text)) is None:
-            self._add_device(node, text, repr(self._device), parent)
+            self._add_device(node, text, parent)
         elif portable != text:
             self._add(node, repr(portable) if _called(parent) == "type" else None)
 

@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
+from collections.abc import Callable
 
-from .._checkpoint.tensors import Tensor
+from .._checkpoint.tensors import AnyTensor, Tensor
 from .._report import Change
-from .._tables.dtypes import FLOAT16
+from .._streaming.sections import NOTICEABLE
+from .._tables.dtypes import FLOAT16, FLOAT32, RANGES
 from .._tables.findings import WARNING
 from .conversion import Conversion
+from .spare import optimizer_state
 
 _WEIGHT = re.compile(r"weight|bias|gamma|beta|embed|running_(mean|var)")
 _RECORD = re.compile(r"loss|metric|history|score|result|stats")
+# These are for the words of a tensor's own name.
+_TIMES = {"time", "times", "timestamp", "timestamps", "date", "dates", "jd", "mjd"}
+_FLOORS = {"eps", "epsilon", "tiny", "floor"}
+_AMOUNTS = {
+    *("count", "counts", "counter", "n", "num", "total", "step", "steps", "iter", "iteration"),
+    *("samples", "tokens", "ops", "params", "flops", "sum", "mean", "var", "variance", "std"),
+    *("norm", "scale", "loss", "fitness"),
+}
 _OUTCOMES = {"clamp": " They became the largest that does.", "inf": " They became inf."}
 
 
 def report_losses(conversion: Conversion) -> None:
+    in_optimizer = functools.cache(lambda: optimizer_state(conversion))
     for tensor, change in zip(conversion.casts, conversion.cast_changes, strict=True):
         stats = tensor.stats
         change.overflow, change.underflow = stats.overflow, stats.underflow
@@ -24,16 +37,24 @@ def report_losses(conversion: Conversion) -> None:
             change.max_abs_error, change.max_rel_error = stats.max_abs_error, stats.max_rel_error
         if stats.overflow:
             _report_overflow(conversion, tensor, change)
-        if stats.underflow:
-            message = f"{_values(stats.underflow)} became zero in {change.to}."
-            conversion.find("underflow", change.path, message, wider=_wider(tensor))
-        is_weight = change.kind != "dtype" or "anchor" in change.path  # those are sizes in pixels
-        if stats.integers and not is_weight:
-            message = f"{_values(stats.integers)} changed that may be ids, counts or times."
-            conversion.find("large-integers", change.path, message, keep=_keep(tensor))
+        if stats.underflow and tensor not in in_optimizer():
+            _report_underflow(conversion, tensor, change)
+        if stats.max_abs_error >= NOTICEABLE and change.kind == "dtype":
+            _report_integers(conversion, tensor, change, in_optimizer)
         if stats.nans and _is_weight(tensor, change.path[-200:]):
             message = f"{_values(stats.nans)} already held NaN in the source."
             conversion.find("not-a-number", change.path, message)
+
+
+def _was_asked_for(conversion: Conversion, tensor: Tensor) -> bool:
+    options = conversion.options
+    is_asked = bool(options.dtype) and tensor not in conversion.spared
+    return is_asked or tensor in conversion.dequantized
+
+
+def _words(path: str) -> set[str]:
+    name = re.sub(r"(\.\d+)+$", "", path[-200:]).rpartition(".")[2]
+    return set(re.findall("[a-z]+", re.sub("(?=[A-Z][a-z])", "_", name).lower()))
 
 
 def _report_overflow(conversion: Conversion, tensor: Tensor, change: Change) -> None:
@@ -45,7 +66,51 @@ def _report_overflow(conversion: Conversion, tensor: Tensor, change: Change) -> 
         advice = f"{_wider(tensor)}Check that the model does not depend on them."
         conversion.find("overflow", change.path, message, WARNING, advice)
     else:
-        conversion.find("overflow", change.path, message, wider=_wider(tensor))
+        ways = ("bfloat16", "keep", "clamp") if tensor.target is FLOAT16 else None
+        conversion.find("overflow", change.path, message, ways=ways)
+
+
+def _report_underflow(conversion: Conversion, tensor: Tensor, change: Change) -> None:
+    """A few of any large tensor's values are next to zero, and rounding those harms nothing."""
+    lost = tensor.stats.underflow
+    message = f"{_values(lost)} would become zero in {change.to}."
+    is_gone = bool(_words(change.path) & _FLOORS) or _vanishes_whole(tensor)
+    if is_gone and not _was_asked_for(conversion, tensor):
+        conversion.find("underflow", change.path, f"{message} A model may divide by them.")
+    elif is_gone or 2 * lost >= math.prod(tensor.shape):
+        advice = "It matters only if the model divides by them or takes their logarithm."
+        message = message.replace("would become", "became")
+        conversion.find("underflow", change.path, message, WARNING, _wider(tensor) + advice)
+
+
+def _vanishes_whole(tensor: Tensor) -> bool:
+    from .._streaming.compare import exceeds
+
+    limit = RANGES.get(tensor.target, RANGES[FLOAT32])[0] / 2  # complex64 is two float32
+    is_possible = tensor.stats.max_abs_error <= limit
+    return is_possible and not exceeds(tensor.view, limit) and exceeds(tensor.view, 0)
+
+
+def _report_integers(
+    conversion: Conversion,
+    tensor: Tensor,
+    change: Change,
+    in_optimizer: Callable[[], set[AnyTensor]],
+) -> None:
+    """An id or a time is wrong once it is off by one. An amount is only rounded."""
+    words, changed = _words(change.path), tensor.stats.integers
+    is_time = bool(words & _TIMES) and not tensor.stats.overflow
+    if not (changed or is_time) or "anchor" in change.path:  # those are sizes in pixels
+        return
+    counted = _values(changed or math.prod(tensor.shape))
+    if _was_asked_for(conversion, tensor) or words & _AMOUNTS or tensor in in_optimizer():
+        advice = "If they must be exact, save them as int64."
+        advice = f"Spare it with --keep. {advice}" if tensor.target.size == 2 else advice
+        message = f"{counted} changed that may be ids, counts or times."
+        conversion.find("large-integers", change.path, message, WARNING, advice)
+    else:
+        message = f"{counted} that may be ids or times would change in {change.to}."
+        conversion.find("large-integers", change.path, message)
 
 
 def _wider(tensor: Tensor) -> str:
@@ -55,10 +120,6 @@ def _wider(tensor: Tensor) -> str:
 def _is_weight(tensor: Tensor, path: str) -> bool:
     """In a record of results, NaN means "not measured"."""
     return bool(_WEIGHT.search(path)) or (len(tensor.shape) > 1 and not _RECORD.search(path))
-
-
-def _keep(tensor: Tensor) -> str:
-    return "Spare it with --keep. " if tensor.target.size == 2 else ""
 
 
 def _values(count: int) -> str:

@@ -6,7 +6,6 @@ from .._checkpoint.structure import TABLES, attributes, class_of, entries, set_c
 from .._checkpoint.walk import Site, join
 from .._pickles.nodes import Dict, Node, text_of
 from .._tables import layers
-from .._tables.findings import WARNING
 from .conversion import Conversion
 
 
@@ -31,7 +30,7 @@ def _update(conversion: Conversion, site: Site, layer: str) -> None:
     needed, state = layers.attributes_read().get(layer), attributes(site.node)
     if needed is None:
         message = f"ckptconv knows of no torch that has {layers.PACKAGE}{layer}. It may not load."
-        conversion.find("old-layer", site.path, message, WARNING)
+        conversion.find("old-layer", site.path, message)
     elif state is not None:
         held = _everything_in(state)
         added = _flat_weights(held) if layer.startswith("rnn.") else {}

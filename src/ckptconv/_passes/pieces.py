@@ -4,33 +4,33 @@ from __future__ import annotations
 
 import re
 
-from .._checkpoint.structure import members, tensor_in, values_of
+from .._checkpoint.inventory import take_inventory
+from .._checkpoint.structure import class_of, is_module, members, roots, tensor_in, values_of
 from .._checkpoint.tensors import Subclassed
+from .._checkpoint.walk import Walk
 from .._pickles.nodes import Dict, Node
 from .._tables import pieces
-from .._tables.findings import WARNING
+from .._tables.findings import BLOCKER, WARNING
 from .conversion import Conversion
 
 _PART = "This is one part of a model that was split over several devices."
+_AS_IT_IS = ("best-effort",)  # the code that made a part may want it so
 
 
 def find_missing_data(conversion: Conversion) -> None:
     """Like every blocker, these hold only for what is kept."""
-    tensors = conversion.inventory.tensors
-    metas = {tensor: paths for tensor, paths in tensors.items() if tensor.location == "meta"}
-    for paths in metas.values():
+    tensors, calls = conversion.inventory.tensors, conversion.inventory.calls
+    metas = [paths[0] for tensor, paths in tensors.items() if tensor.location == "meta"]
+    must_move = len(metas) > 2 or (metas and any(is_module(site.node) for site in calls))
+    for path in metas:
         conversion.find(
             "no-data",
-            paths[0],
+            path,
             "This is a meta tensor: a shape with no values, as an offloaded layer has.",
-            None if len(metas) > 2 or re.search(pieces.LEARNED, paths[0]) else WARNING,
+            None if must_move or re.search(pieces.LEARNED, path) else WARNING,
             how="Its maker must save it with every layer in memory.",
         )
-    small = [(t.shape, p[0]) for t, p in tensors.items() if t.shape in ((0,), (1,))]
-    stubs = [path for shape, path in small if shape == (0,) and f".{path}".endswith(".weight")]
-    ones = [path for shape, path in small if shape == (1,) and path.endswith(".weight")]
-    if len(ones) >= 4 and all(len(tensor.shape) < 2 for tensor in tensors):
-        stubs += ones  # DeepSpeed's early placeholders had one element
+    stubs = _placeholders(conversion)
     for path in stubs:
         conversion.find(
             "no-data",
@@ -41,10 +41,53 @@ def find_missing_data(conversion: Conversion) -> None:
         )
 
 
+def _placeholders(conversion: Conversion) -> list[str]:
+    tensors = conversion.inventory.tensors
+    small = [(t.shape, p[0]) for t, p in tensors.items() if t.shape in ((0,), (1,))]
+    empty = [path for shape, path in small if shape == (0,) and f".{path}".endswith(".weight")]
+    ones = [path for shape, path in small if shape == (1,) and path.endswith(".weight")]
+    if len(ones) >= 4 and all(len(tensor.shape) < 2 for tensor in tensors):
+        return empty + ones  # DeepSpeed's early placeholders had one element
+    if not empty:
+        return []
+    filled = {path for t, paths in tensors.items() if 0 not in t.shape for path in paths}
+    names = {path.rpartition(".")[2] for paths in tensors.values() for path in paths}
+    if names.isdisjoint(pieces.EQUIVARIANT) or not any(p.endswith("weight") for p in filled):
+        return empty
+    return [path for path in empty if path.removesuffix("weight") + "bias" in filled]
+
+
+def unwrap_whole_dtensors(conversion: Conversion) -> None:
+    """One that has all its values is an ordinary tensor, tied to the cluster that it was in."""
+    if not any(site.node.full in pieces.DTENSORS for site in conversion.inventory.names):
+        return
+    for site in list(Walk(roots(conversion.checkpoint), conversion.budget)):
+        if site.first and (local := _whole_values(conversion, site.node)) is not None:
+            conversion.replace(site, local)
+            conversion.change("class", site.path, "DTensor", "Tensor")
+            conversion.is_edited = True
+    conversion.inventory = take_inventory(roots(conversion.checkpoint), conversion.budget)
+
+
+def _whole_values(conversion: Conversion, node: Node) -> Node:
+    if type(node) is not Subclassed or getattr(node.cls, "full", "") not in pieces.DTENSORS:
+        return None
+    state = node.state[0]
+    parts = state if isinstance(state, list) and type(state) is not Dict else [state]
+    held = {k: v for part in parts if type(part) is Dict for k, v in values_of(part).items()}
+    local, whole = tensor_in(held.get("_local_tensor")), tensor_in(node)
+    if local is None or whole is None or local.shape != whole.shape:
+        return None
+    inside = Walk({"": held.get("_spec")}, conversion.budget)
+    is_summand = any("Partial" in class_of(site.node) for site in inside)
+    return None if is_summand else held["_local_tensor"]
+
+
 def find_shards_of_tensors(conversion: Conversion) -> None:
     for site in conversion.inventory.names:
         if type(site.parent) is Subclassed and site.node.full in pieces.DTENSORS:
-            _report_dtensor(conversion, site.path, site.parent)
+            message = "This DTensor holds only one device's share of its values."
+            conversion.find("one-rank", site.path, message, how=pieces.BY_TORCH)
         elif site.node.full in pieces.SHARDED_TENSORS:
             message = "This ShardedTensor holds one device's share, and loads only in its cluster."
             conversion.find("one-rank", site.path, message, how=pieces.BY_TORCH)
@@ -53,7 +96,7 @@ def find_shards_of_tensors(conversion: Conversion) -> None:
             message = (
                 "FSDP has flattened several weights into this, and it may be one device's share."
             )
-            conversion.find("one-rank", paths[0], message, WARNING, how=pieces.BY_TORCH)
+            conversion.find("one-rank", paths[0], message, ways=_AS_IT_IS, how=pieces.BY_TORCH)
     if (layout := conversion.checkpoint.metadata.get(pieces.SHARDING_METADATA)) is not None:
         _report_sharding(conversion, layout)
 
@@ -67,32 +110,15 @@ def _report_sharding(conversion: Conversion, layout: str) -> None:
         conversion.find("one-rank", "", message, how=pieces.BY_CONSOLIDATING)
 
 
-def _report_dtensor(conversion: Conversion, path: str, node: Subclassed) -> None:
-    state = node.state[0]
-    parts = state if isinstance(state, list) and type(state) is not Dict else [state]
-    held = {k: v for part in parts if type(part) is Dict for k, v in values_of(part).items()}
-    local, whole = tensor_in(held.get("_local_tensor")), tensor_in(node)
-    if local is not None and whole is not None and local.shape == whole.shape:
-        message = (
-            "This DTensor has all its values, but is tied to the devices that it was made for."
-        )
-        conversion.find("one-rank", path, message, WARNING, "Call .to_local() on it after loading.")
-    else:
-        message = "This DTensor holds only one device's share of its values."
-        conversion.find("one-rank", path, message, how=pieces.BY_TORCH)
-
-
 def find_part_of_model(conversion: Conversion) -> None:
-    """Each part is a sound file, and the code that made it may want it so: these are warnings."""
-    root = conversion.checkpoint.root
     if not conversion.inventory.tensors:
         return
-    top = members(root)
+    top = members(conversion.checkpoint.root)
     if _at(top, pieces.ZERO_STATE) is not None:
         message = "This is one device's share of a DeepSpeed optimizer, and not a model's weights."
-        conversion.find("one-rank", "", message, WARNING, how=pieces.BY_DEEPSPEED)
-    elif _says_it_is_a_part(top) or _is_named_as_a_part(conversion):
-        conversion.find("one-rank", "", _PART, WARNING, how=pieces.BY_MAKER)
+        conversion.find("one-rank", "", message, ways=_AS_IT_IS, how=pieces.BY_DEEPSPEED)
+    elif severity := BLOCKER if _says_it_is_a_part(top) else _judge_by_name(conversion):
+        conversion.find("one-rank", "", _PART, severity, ways=_AS_IT_IS, how=pieces.BY_MAKER)
 
 
 def _at(top: dict[str, Node], path: tuple[str, ...]) -> Node:
@@ -109,7 +135,8 @@ def _says_it_is_a_part(top: dict[str, Node]) -> bool:
     return is_cut or any(type(count) is int and count > 1 for count in counts)
 
 
-def _is_named_as_a_part(conversion: Conversion) -> bool:
+def _judge_by_name(conversion: Conversion) -> str | None:
+    """The severity. Where each device saves a whole model, those are numbered by rank too."""
     source = conversion.source
     name = source.name_in_folder
     for pattern, is_distinct in pieces.PART_NAMES if re.search(r"\d", name) else ():
@@ -118,5 +145,5 @@ def _is_named_as_a_part(conversion: Conversion) -> bool:
             first, second = (f"../{start}{n:0{len(match[1])}}{end}" for n in (0, 1))
             has_others = all(source.beside(other, conversion.files) for other in (first, second))
             if has_others or (is_distinct and int(match[1])):
-                return True
-    return False
+                return BLOCKER if is_distinct else WARNING
+    return None

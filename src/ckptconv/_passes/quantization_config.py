@@ -8,7 +8,7 @@ from typing import Any
 from .._tables.libraries import MISTRAL_CONFIG, QUANTIZATION_ONLY
 from .config import as_json
 from .conversion import Conversion, WholeConversion
-from .left_out import command_for_whole
+from .left_out import note_part_of_model
 from .quantized import configs_of
 
 
@@ -30,13 +30,13 @@ def _is_all_plain(conversion: Conversion) -> bool:
     message = f"The config says {settings.method[:40]}, which ckptconv does not convert."
     if settings.doubt:
         message = f"This model cannot be dequantized: {settings.doubt}."
-    conversion.find("quantized", "", message, advice="Get the model's unquantized weights.")
+    conversion.find("quantized", "", message)
     return False
 
 
 def _edit_configs(whole: WholeConversion, conversion: Conversion) -> None:
     model, folder = whole.model, posixpath.dirname(conversion.part.name)
-    may_edit = model.is_whole and model.packing is None
+    may_edit = model.is_whole
     is_described = False
     for name, config in configs_of(conversion).items():
         is_for_other_files = (
@@ -46,8 +46,9 @@ def _edit_configs(whole: WholeConversion, conversion: Conversion) -> None:
         )
         keys = [] if is_for_other_files else _remove_sections(config)
         is_described |= bool(keys)
-        for key in keys if not may_edit else ():
-            _warn(whole, f"{name}:{key}")
+        if keys and not may_edit and not model.format.is_folder:
+            message = f"The {name} beside this file still says that the weights are quantized."
+            note_part_of_model(whole, whole.source.folder, message)
         if keys and may_edit and posixpath.basename(name) not in QUANTIZATION_ONLY:
             model.files[name] = as_json(config)
             for key in keys:
@@ -67,17 +68,3 @@ def _remove_sections(config: dict[str, Any]) -> list[str]:
                 del section[key]
                 keys.append(key)
     return keys
-
-
-def _warn(whole: WholeConversion, path: str) -> None:
-    source, model = whole.source, whole.model
-    if model.format.is_folder:
-        return  # one file was asked for, and it has no config
-    first = "Unpack the output, and "
-    if model.packing is None:
-        command = command_for_whole(whole, source.folder)
-        first = f"Convert the whole model with `{command} --dequantize`, or "
-    message = (
-        "This still says that the weights are quantized, so a loader would misread the output."
-    )
-    whole.find("config-quantized", path, message, first=first)

@@ -16,9 +16,6 @@ from .conversion import Conversion
 if TYPE_CHECKING:
     from .._quantization.survey import Layer
 
-_FLAG = "Convert with --dequantize, which applies them."
-OTHER_WEIGHTS = "Get the model's float16 or bfloat16 weights."
-
 
 def find_quantized(conversion: Conversion) -> None:
     """Before anything is cut away, so that dropping the scales is no way round."""
@@ -46,7 +43,7 @@ def configs_of(conversion: Conversion) -> dict[str, dict[str, Any]]:
         )
         blobs = {name: model.files[name] for name in names if name in model.files}
         if part.weights is None and model.parts[0].weights is not None:
-            return {}  # training state
+            return {}  # the configs are for the main weights
     else:
         beside = configs_beside(conversion.source, conversion.files)
         blobs = {entry.name: entry.open(conversion.files) for entry in beside}
@@ -74,7 +71,7 @@ def protect_quantized(conversion: Conversion) -> None:
             message = (
                 "This belongs to a quantization or smoothing that ckptconv does not understand."
             )
-            conversion.find("quantized", path, message, advice=OTHER_WEIGHTS)
+            conversion.find("quantized", path, message)
 
 
 def spare(conversion: Conversion, tensor: AnyTensor) -> None:
@@ -102,19 +99,17 @@ def _protect(conversion: Conversion, layer: Layer) -> None:
 
 
 def _report(conversion: Conversion, layer: Layer, path: str, is_cut: bool) -> None:
-    scheme, severity = layer.scheme, None
+    scheme, severity, advice = layer.scheme, None, None
     is_float8 = any(t.dtype.is_float8 for t in (layer.weight, *layer.companions.values()))
-    advice = _FLAG if scheme.recipe else OTHER_WEIGHTS
     if conversion.options.dequantize:
         why = conversion.not_dequantized.get(layer.path, "another layer is not understood")
-        message, advice = f"This {scheme.name} weight cannot be dequantized: {why}.", OTHER_WEIGHTS
+        message = f"This {scheme.name} weight cannot be dequantized: {why}."
     elif is_cut:
         message = f"This {scheme.name} weight means nothing without the scales that were left out."
-    elif scheme.runs_on_mps:
-        message = (
-            f"This {scheme.name} weight has scales, and runs on MPS only through bitsandbytes."
-        )
-        severity, advice = WARNING, "Install that library, or convert with --dequantize."
+    elif scheme.runs_with:
+        message = f"This {scheme.name} weight runs on MPS only through {scheme.runs_with}."
+        severity = WARNING
+        advice = "Install that" + (", or convert with --dequantize." if scheme.recipe else ".")
     else:
         message = f"This {scheme.name} weight is of no use on MPS until its scales are applied."
     conversion.find("scaled-float8" if is_float8 else "quantized", path, message, severity, advice)

@@ -8,7 +8,7 @@ from .._checkpoint.structure import class_of
 from .._checkpoint.tensors import Subclassed
 from .._tables.findings import WARNING
 from .conversion import Conversion
-from .quantized import OTHER_WEIGHTS, spare
+from .quantized import spare
 
 _BITSANDBYTES = "bitsandbytes"
 
@@ -53,7 +53,7 @@ def protect_quantized_classes(conversion: Conversion) -> None:
     for path, library in dict(kept.values()).items():
         if library != _BITSANDBYTES and (must_unpack or conversion.target.is_accelerator):
             message = f"This is a quantized tensor of {library}, which ckptconv does not convert."
-            conversion.find("quantized", path, message, advice=OTHER_WEIGHTS)
+            conversion.find("quantized", path, message)
         elif must_unpack:
             message = "This is a layer of bitsandbytes, whose weight only its own code can unpack."
             advice = "Save the model's state_dict(), and convert that with --dequantize."

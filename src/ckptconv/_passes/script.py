@@ -13,6 +13,7 @@ from .._pickles.nodes import Call, Dict, Node
 from .._torchscript.classes import code_members
 from .conversion import Conversion
 from .script_numbers import check_range, floats_in
+from .script_operators import check_operators
 
 _MOBILE = "bytecode"
 _TRACED_INPUTS = "traced_inputs"
@@ -33,13 +34,13 @@ def rewrite_scripts(conversion: Conversion) -> None:
 def _rewrite_script(conversion: Conversion, checkpoint: Checkpoint, path: str) -> None:
     from .script_literals import rewrite_literals  # its scanner is slow to import
 
-    _leave_out_bytecode(conversion, checkpoint, path)
     _leave_out_traced_inputs(conversion, checkpoint)
     prefix, code = f"{path}:" if path else "", dict(code_members(checkpoint))
     held, numbers = _suspect_attributes(conversion, checkpoint, path)
     retyped = rewrite_literals(conversion, checkpoint, prefix, code, held)
     for member, text in code.items():
         numbers += floats_in(conversion, prefix + member, text)
+        check_operators(conversion, prefix + member, text)
     check_range(conversion, numbers, narrowed=retyped or bool(conversion.casts))
 
 
@@ -92,14 +93,22 @@ def _leave_out_traced_inputs(conversion: Conversion, checkpoint: Checkpoint) -> 
         del checkpoint.members[name]
 
 
-def _leave_out_bytecode(conversion: Conversion, checkpoint: Checkpoint, path: str) -> None:
-    stale = [name for name in checkpoint.members if name.startswith(_MOBILE)]
-    for name in stale:
-        del checkpoint.members[name]
-    if stale:
+def check_bytecode(conversion: Conversion) -> None:
+    """That for torch's mobile interpreter repeats the code, and names storages by their keys."""
+    archives = (site.node for site in conversion.inventory.archives)
+    rewritten = [conversion.checkpoint, *(each.checkpoint for each in archives if each.changed)]
+    for checkpoint in rewritten:
+        stale = [name for name in checkpoint.members if name.startswith(_MOBILE)]
+        if not stale:
+            continue
+        is_wanted = not (conversion.loads or conversion.options.format)
+        if is_wanted and not conversion.changes and conversion.part.original is not None:
+            conversion.is_verbatim = True
+            conversion.omitted.clear()
+            return
+        for name in stale:
+            del checkpoint.members[name]
         conversion.omitted += stale
-        conversion.find(
-            "mobile-bytecode",
-            path,
-            "The bytecode for torch's mobile interpreter cannot be rewritten, and is left out.",
-        )
+        if is_wanted:
+            message = "Its bytecode for torch's mobile interpreter cannot be made to match."
+            conversion.find("mobile-bytecode", "", message)

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from typing import TypeAlias
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._streaming.blobs import Blob
 from .._torchscript.literals import Literal, Literals, Scanner, is_accelerator_name
 from .conversion import Conversion
+from .devices import is_home
+from .remembered import cpu_moves
 
 # An integer or string in an attribute: its key as in Literals.attributes, its path and its value.
 Held: TypeAlias = tuple[tuple[str, type, bool], str, int | str]
 _Edit: TypeAlias = tuple[Literal, str]
+_NEW_TENSOR = re.compile(r"torch\.(new_)?(zeros|ones|empty|eye|randn?)(_like)?\([^()]*$")
 
 
 def rewrite_literals(
@@ -22,18 +27,19 @@ def rewrite_literals(
     held: list[Held],
 ) -> bool:
     """Returns whether a dtype changed."""
-    script = _Script(conversion, prefix)
-    found = script.scan(code, always=bool(held))
+    script = _Script(conversion, prefix, code)
+    found = script.scan(always=bool(held))
     for member, text in _edited(code, script.dtype_edits(found) + script.device_edits(found)):
         checkpoint.members[member] = Blob.of(text)
     script.report_doubts(found, held)
-    script.note_fixed_devices(found)
     return bool(found.dtypes)
 
 
 class _Script:
-    def __init__(self, conversion: Conversion, prefix: str) -> None:
+    def __init__(self, conversion: Conversion, prefix: str, code: dict[str, str]) -> None:
         self._conversion = conversion
+        self._code = code
+        self._lines = functools.cache(lambda member: code[member].split("\n"))
         self._prefix = prefix
         self._casts = {a.script: (a, b) for a, b in conversion.named_casts.items() if a.script}
 
@@ -41,10 +47,14 @@ class _Script:
         self._conversion.budget.spend(text=len(self._prefix) + len(literal.member))
         return f"{self._prefix}{literal.member}:{literal.line}"
 
-    def scan(self, code: dict[str, str], always: bool) -> Literals:
+    def _before(self, literal: Literal) -> str:
+        """What leads up to it on its line."""
+        return str(self._lines(literal.member)[literal.line - 1][: literal.start][-1000:])
+
+    def scan(self, always: bool) -> Literals:
         scanner = Scanner({number: new.script for number, (_, new) in self._casts.items()})
-        if always or any(map(scanner.may_matter, code.values())):
-            for member, text in code.items():
+        if always or any(map(scanner.may_matter, self._code.values())):
+            for member, text in self._code.items():
                 self._conversion.budget.spend(steps=20 * text.count("\n") + len(text) // 4)
                 scanner.scan(member, text)
         return scanner.result()
@@ -55,33 +65,49 @@ class _Script:
             old, new = self._casts[int(literal.value)]
             edits.append((literal, str(new.script)))
             self._conversion.change("code", self._where(literal), old.name, new.name)
-            if new.size == 2 < old.size:
-                self._conversion.find(
-                    "script-precision",
-                    self._where(literal),
-                    f"The code asked for {old.name} here, and now computes in {new.name}. If it "
-                    "widened values on purpose, as norms and losses do, its results may now be "
-                    "wrong.",
+            if new.size == 2 < old.size and not _NEW_TENSOR.search(self._before(literal)):
+                message = (
+                    f"The code asks for {old.name} here, and would compute in {new.name}. If it "
+                    "widens values on purpose, as norms and losses do, its results would be wrong."
                 )
+                where = self._where(literal)
+                self._conversion.find("script-precision", where, message, dtype=new.name)
         return edits
 
     def device_edits(self, found: Literals) -> list[_Edit]:
-        edits, device = [], self._conversion.device
-        for literal in found.devices:
-            if literal.value not in ("meta", device):
-                edits.append((literal, f'"{device}"'))
-                self._conversion.change("code", self._where(literal), str(literal.value), device)
-        for literal in found.cuda_calls if not device.startswith("cuda") else ():
-            edits.append((literal, "torch.cpu"))
-            self._conversion.change("code", self._where(literal), "cuda()", "cpu()")
+        conversion, edits = self._conversion, []
+        named = [literal for literal in found.devices if literal.value != "meta"]
+        cpus = [literal for literal in named if str(literal.value).startswith("cpu")]
+        gpus = [literal for literal in named if not str(literal.value).startswith("cpu")]
+        conversion.names_gpu |= bool(gpus or found.cuda_calls)
+        moved = [literal for literal in gpus if not is_home(conversion, str(literal.value))]
+        moved += [literal for literal in cpus if cpu_moves(conversion, self._where(literal))]
+        for literal in moved:
+            edits.append((literal, f'"{conversion.home}"'))
+            conversion.change("code", self._where(literal), str(literal.value), conversion.home)
+        for call in found.cuda_calls if not conversion.home.startswith("cuda") else ():
+            edits.append((call, "torch.to"))
+            device = f', torch.device("{conversion.home}"))'
+            edits.append((call._replace(start=int(call.value) - 1, end=int(call.value)), device))
+            conversion.change("code", self._where(call), "cuda()", f"to({conversion.home})")
+        if conversion.home != "cpu" and not conversion.names_gpu:
+            self._check_lengths(cpus)
         return edits
+
+    def _check_lengths(self, cpus: list[Literal]) -> None:
+        """A trace on the CPU spells `lengths.cpu()` just as it does `order.to(x.device)`."""
+        if any("_pack_padded_sequence(" in text for text in self._code.values()):
+            for literal in (each for each in cpus if "torch.to(" in self._before(each)):
+                message = "This moves a tensor to the CPU, where a sequence's lengths must stay "
+                message += "and nothing else may. The code does not show which it is."
+                self._conversion.find("fixed-device", self._where(literal), message)
 
     def report_doubts(self, found: Literals, held: list[Held]) -> None:
         uncertain = sorted(found.uncertain, key=lambda literal: literal[:3])
         doubts = [(self._where(literal), literal.value) for literal in uncertain]
         doubts += [(at, value) for key, at, value in held if key in found.attributes]
         for at, value in doubts:
-            if not isinstance(value, str) or value.partition(":")[0] != self._conversion.device:
+            if not isinstance(value, str) or not is_home(self._conversion, value):
                 message = f"{self._doubt(value)}, but no operator's signature makes that certain."
                 self._conversion.find("script-literal", at, message)
 
@@ -91,12 +117,6 @@ class _Script:
         if is_accelerator_name(value):
             return f'The "{value}" here may mean a device'
         return f"The {value} here may mean a dtype or a device"
-
-    def note_fixed_devices(self, found: Literals) -> None:
-        message = "The code names a fixed device here: it will use the CPU wherever the model is."
-        for literal in found.devices + found.cuda_calls:
-            if self._conversion.target.is_accelerator and literal.value != "meta":
-                self._conversion.find("script-device", self._where(literal), message)
 
 
 def _edited(code: dict[str, str], edits: list[_Edit]) -> list[tuple[str, bytes]]:

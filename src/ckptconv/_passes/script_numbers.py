@@ -41,12 +41,10 @@ def check_range(
         too_large = largest < abs(value) < math.inf
         if too_large or 0 < abs(value) <= smallest / 2:
             effect = "fail or give inf" if too_large else "take it as zero"
-            blocks = too_large and narrowed
             conversion.find(
                 "script-range",
                 where,
                 f"{abs(value):.3g} does not fit {dtype.name}. An operator may {effect}.",
-                severity=None if blocks else WARNING,
+                severity=None if narrowed else WARNING,
                 dtype=dtype.name,
-                then=": use --best-effort" if blocks else "",
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from .._checkpoint.choice import is_whole_module
 from .._checkpoint.inventory import take_inventory
@@ -50,19 +50,15 @@ def choose_spared(conversion: Conversion) -> None:
         firsts = (conversion.address(paths[0]) for paths in tensors.values())
         conversion.matches.note("--keep", [pattern] if kept else [], firsts)
         conversion.spared |= dict.fromkeys(kept, "kept")
-    conversion.spared = dict.fromkeys(_optimizer_state(conversion), "optimizer") | conversion.spared
+    conversion.spared = dict.fromkeys(optimizer_state(conversion), "optimizer") | conversion.spared
     dtypes = {tensor.dtype for tensor in tensors}
     is_quantized = any(d.size <= 4 and d.name not in _NEVER_QUANTIZED for d in dtypes)
+    is_quantized &= not conversion.options.dequantize
     quantized = Quantized(p for t, paths in tensors.items() if t.dtype.size == 1 for p in paths)
     for tensor, paths in tensors.items():
         for path in paths:
-            name = path.rpartition(".")[2]
-            if name in _MOMENTS:
-                conversion.spared.setdefault(tensor, "optimizer")
-            elif (
-                is_quantized
-                and not conversion.options.dequantize
-                and (name in OTHER_SCALES or quantized.has_scale(path))
+            if is_quantized and (
+                path.rpartition(".")[2] in OTHER_SCALES or quantized.has_scale(path)
             ):
                 conversion.spared.setdefault(tensor, "scale")
     if (wanted := conversion.options.wanted_dtype) and wanted.size == 2:
@@ -99,14 +95,16 @@ def _fine_tables(tensors: dict[AnyTensor, tuple[str, ...]]) -> list[AnyTensor]:
     return [t for t, name in named() if name in fine] if fine else []
 
 
-def _optimizer_state(conversion: Conversion) -> Iterable[AnyTensor]:
+def optimizer_state(conversion: Conversion) -> set[AnyTensor]:
     """Without a live optimizer's `params` and the keys of its `state`, which are the model's."""
     found = []
     for site in conversion.inventory.param_groups:
         found += (entries(members(site.parent).get("state")) or [])[1::2]
         for group in site.node:
             found += [v for k, v in values_of(entries(group)).items() if k != "params"]
-    return take_inventory({"": found}, conversion.budget).tensors
+    named = conversion.inventory.tensors.items()
+    moments = {t for t, paths in named for path in paths if path.rpartition(".")[2] in _MOMENTS}
+    return moments.union(take_inventory({"": found}, conversion.budget).tensors)
 
 
 def note_spared(conversion: Conversion) -> None:

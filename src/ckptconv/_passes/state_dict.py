@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import shlex
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.choice import Search
@@ -14,6 +13,7 @@ from .._checkpoint.walk import is_state_dict
 from .._checkpoint.weights import Weights, find_weights
 from .._errors import OptionError
 from .._pickles.nodes import Dict, Pickle
+from .._shell import word
 from .._tables.formats import ZIP
 from .._torchscript.classes import saved_fields
 from .conversion import Conversion
@@ -30,14 +30,14 @@ def weights_of(conversion: Conversion) -> Weights:
     return weights
 
 
-def _obstacle(conversion: Conversion, tensor: AnyTensor) -> tuple[str, str] | None:
-    """Why the output cannot hold the tensor, and what to do instead."""
+def _obstacle(conversion: Conversion, tensor: AnyTensor) -> str | None:
+    """Why the output cannot hold the tensor."""
     if tensor.layout == "wrapper":
-        return "Only this tensor's own class can rebuild it.", "Convert without --state-dict"
+        return "Only this tensor's own class can rebuild it."
     cast_away = type(tensor) is Tensor and tensor.dtype in conversion.target.casts
     if not cast_away and conversion.writer.cannot_hold(tensor):
         what = tensor.dtype.name if type(tensor) is Tensor else tensor.layout
-        return f"{conversion.writer.flag} cannot hold a {what} tensor.", "Write a .pt file"
+        return f"{conversion.writer.flag} cannot hold a {what} tensor."
     return None
 
 
@@ -93,7 +93,7 @@ def extract_state_dict(conversion: Conversion) -> None:
     for name, tensor in weights.tensors.items():
         if (obstacle := _obstacle(conversion, tensor)) is not None:
             path = conversion.inventory.tensors[tensor][0]
-            conversion.find("unwritable-tensor", path, obstacle[0], instead=obstacle[1])
+            conversion.find("unwritable-tensor", path, obstacle)
             continue
         tensor.steps = ()
         if type(tensor) is Tensor:
@@ -107,7 +107,7 @@ def extract_state_dict(conversion: Conversion) -> None:
             "other-weights",
             rival,
             f"This holds weights too; the ones in {conversion.selected} were taken.",
-            path=shlex.quote(shown(rival)),
+            path=word(shown(rival)),
         )
     _report_networks(conversion, weights.merged)
     for path in weights.packed if conversion.options.dequantize else ():
@@ -124,7 +124,7 @@ def extract_state_dict(conversion: Conversion) -> None:
 
 def _report_networks(conversion: Conversion, networks: list[str]) -> None:
     for network in networks:
-        advice = f"For this one alone, convert with --select {shlex.quote(network)}."
+        advice = f"For this one alone, convert with --select {word(network)}."
         if len(networks) == 1:
             message = "This network's keys were written with its own name before them."
             conversion.find("wrapper-prefix", network, message, advice=advice)

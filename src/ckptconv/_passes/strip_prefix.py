@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Callable
 
 from .._checkpoint.choice import is_whole_module
@@ -20,6 +19,7 @@ from .._checkpoint.structure import (
 from .._checkpoint.walk import Site, Walk, join
 from .._errors import OptionError
 from .._pickles.nodes import Dict, text_of
+from .._shell import word
 from .._tables.wrappers import CHILD_OF, COUNTERS, PRIVATE_NAMES
 from .conversion import Conversion
 from .wrappers import added_attributes, child_name, unwrapped
@@ -138,7 +138,7 @@ def _note_kept_prefix(conversion: Conversion, path: str, items: Dict) -> None:
         raise _collision(inside[0], inside[0].removeprefix(_MODULE))  # two copies of one model
     if inside:
         message = 'Only some keys begin with "module.", so that was taken for a part of the model.'
-        conversion.find("prefix-kept", path, message, path=shlex.quote(join(path, "module")))
+        conversion.find("prefix-kept", path, message, path=word(join(path, "module")))
 
 
 def note_prefixes(conversion: Conversion) -> None:

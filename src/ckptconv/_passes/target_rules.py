@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 
-from .._checkpoint.inline import array_dtype
 from .._checkpoint.structure import class_of
 from .._checkpoint.tensors import Subclassed
 from .._report import Finding
+from .._tables.findings import DEQUANTIZE
 from .._tables.targets import QUANTIZED_RULES, Rule
 from .conversion import Conversion
 
@@ -28,7 +28,7 @@ def apply_target_rules(conversion: Conversion) -> None:
     for tensor, paths in conversion.inventory.tensors.items():
         key = tensor.target.name if tensor.layout == "strided" else tensor.layout
         if (like := firsts.get(key)) is not None:
-            found = Finding(like.code, like.severity, paths[0], like.message, like.help)
+            found = Finding(like.code, like.severity, paths[0], like.message, like.help, like._ways)
             conversion.findings.append(found)
         elif key in rules:
             _apply(conversion, key, paths[0])
@@ -49,12 +49,14 @@ def apply_target_rules(conversion: Conversion) -> None:
 def _apply(conversion: Conversion, key: str, path: str) -> None:
     if (rule := _rules(conversion).get(key)) is None:
         return
-    if rule.code == "quantized" and conversion.options.dequantize:
+    if rule.code != "quantized":
+        conversion.find(rule.code, path, rule.message, advice=rule.advice)
+    elif conversion.options.dequantize:
         why = conversion.not_dequantized.get(path, "only its own module or code can unpack it")
         advice = "Dequantize the model's state_dict() instead, or get its unquantized weights."
         conversion.find(rule.code, path, f"This cannot be dequantized: {why}.", advice=advice)
-    else:
-        conversion.find(rule.code, path, rule.message, advice=rule.advice)
+    else:  # torch's own quantization, which runs on the CPU
+        conversion.find(rule.code, path, rule.message, ways=(*DEQUANTIZE, "cpu"))
 
 
 def _rules(conversion: Conversion) -> dict[str, Rule]:
@@ -70,14 +72,3 @@ def _packed_weights(conversion: Conversion) -> list[str]:
     return objects or [
         p for p in firsts if ("_packed" in p or "_all_" in p) and _PACKED_KEY.search(p)
     ]
-
-
-def note_numpy_arrays(conversion: Conversion) -> None:
-    for site in conversion.inventory.calls:
-        if array_dtype(site.node) in conversion.target.casts:
-            conversion.find(
-                "numpy-float64",
-                site.path,
-                "This numpy array holds 64-bit floats, and was left alone. It loads on a Mac, "
-                "but a tensor made from it cannot go to MPS.",
-            )

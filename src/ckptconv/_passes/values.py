@@ -1,80 +1,93 @@
-"""Rewrites the pickled values that tie a file to one machine: devices, types and paths."""
+"""Rewrites the pickled names that tie a file to one machine: types and paths."""
 
 from __future__ import annotations
 
 import pickle
-import re
+from functools import cached_property
 
 from .._checkpoint.dialect import DillType
-from .._checkpoint.structure import (
-    Role,
-    attributes,
-    class_of,
-    device_of,
-    is_module,
-    set_members,
-)
+from .._checkpoint.structure import Role, attributes, class_of, device_of, is_module, set_members
 from .._checkpoint.walk import Site
 from .._pickles.nodes import Call, FrozenSet, Global, Node, Tuple, text_of
 from .._tables import dtypes
+from .._tables.findings import NOTE
 from .conversion import Conversion
 
-_DEVICE_TEXT = re.compile(r"(cuda|xla|hpu|xpu|npu)(:\d+)?|torch\.cuda\.\w+(Tensor|Storage)")
 _TYPE_MODULES = ("torch", "torch.cuda", "torch.sparse", "torch.cuda.sparse")
 _GENERATORS = ("torch._C.Generator", "torch.Generator")
 
 
-def rewrite_values(conversion: Conversion) -> None:
-    frozen = _hashed_holders(conversion.inventory.keys) | _check_generators(conversion)
-    looked_up = {
-        id(holder) for site in conversion.inventory.calls for holder in _enum_holders(site.node)
-    }
-    made: dict[int, Node] = {}  # so that what was one object stays one
+class Values:
+    """Replaces pickled values, where loading will not notice."""
 
-    def replace(site: Site, kind: str, old: str, new: str, node: Node) -> None:
-        if kind != "class" and (site.role is Role.KEY or id(site.holder) in frozen):
-            return  # two keys could become equal, and one entry would be lost
-        if kind != "class" and id(site.holder) in looked_up:
-            conversion.find(
-                "enum-value",
-                site.path,
-                f"This {old} was left alone: it may be an Enum's value, which loading looks up.",
-                value=new,
-            )
-            return
-        conversion.replace(site, made.setdefault(id(site.node), node))
-        conversion.change(kind, site.path, old, new)
+    def __init__(self, conversion: Conversion) -> None:
+        self._conversion = conversion
+        self._made: dict[int, Node] = {}  # so that what was one object stays one
 
+    @cached_property
+    def _fixed(self) -> set[int]:
+        inventory = self._conversion.inventory
+        generators = (site.node for site in inventory.calls if class_of(site.node) in _GENERATORS)
+        return _hashed_holders(inventory.keys) | {id(node.args) for node in generators}
+
+    @cached_property
+    def _enums(self) -> dict[int, Site]:
+        calls = reversed(self._conversion.inventory.calls)
+        return {id(holder): site for site in calls for holder in _enum_holders(site.node)}
+
+    def is_fixed(self, site: Site) -> bool:
+        """Two keys could become equal, and a generator's state fits only its own device."""
+        return site.role is Role.KEY or id(site.holder) in self._fixed
+
+    def may_replace(self, site: Site) -> bool:
+        return not self.is_fixed(site) and id(site.holder) not in self._enums
+
+    def replace(self, site: Site, kind: str, old: str, new: str, node: Node) -> None:
+        if kind == "class" or self.may_replace(site):
+            self._conversion.replace(site, self._made.setdefault(id(site.node), node))
+            self._conversion.change(kind, site.path, old, new)
+        elif not self.is_fixed(site):
+            self._report_enum(site, old, new)
+
+    def _report_enum(self, site: Site, old: str, new: str) -> None:
+        message = f"This {old} must stay: it may be an Enum's value, which loading looks up."
+        if self._enums[id(site.holder)].role is Role.PLAIN:
+            self._conversion.find("enum-value", site.path, message, value=new)
+        else:  # no module holds it
+            advice = f"If the code uses it on tensors, choose the member for {new} after loading."
+            self._conversion.find("enum-value", site.path, message, NOTE, advice)
+
+
+def rewrite_names(conversion: Conversion) -> None:
+    values = Values(conversion)
     for site in conversion.inventory.names:
         if site.role is Role.INNER and type(site.parent) is Call and site.node is site.parent.func:
             continue  # what is called is rewritten with its call, below
         if (found := portable_name(site.node, conversion)) is not None:
-            replace(site, found[0], _spelling(site.node), found[1].full, found[1])
+            _check_tensor_type(conversion, site)
+            values.replace(site, found[0], _spelling(site.node), found[1].full, found[1])
     for site in conversion.inventory.calls:
         call = site.node
-        device = device_of(call)
-        if device is not None and device != "meta" and device != conversion.device:
-            new = Call(call.func, Tuple([conversion.device]))
-            replace(site, "device", device, conversion.device, new)
-        elif isinstance(call.func, Global) and (found := portable_name(call.func, conversion)):
+        if isinstance(call.func, Global) and (found := portable_name(call.func, conversion)):
             conversion.change(found[0], site.path, _spelling(call.func), found[1].full)
             if call.func.name == "WindowsPath":
                 call.args = Tuple((text_of(part) or "").replace("\\", "/") for part in call.args)
             call.func = found[1]
-    for site in conversion.inventory.strings:
-        if device_of(site.parent) is not None:
-            continue
-        text = text_of(site.node) if len(site.path) < 1000 else None
-        if text and site.role is not Role.KEY and _DEVICE_TEXT.fullmatch(text):
-            conversion.find(
-                "device-string",
-                site.path,
-                f'This is the string "{text}". It was left alone, as only the code knows its use.',
-            )
+
+
+def _check_tensor_type(conversion: Conversion, site: Site) -> None:
+    """`self.Tensor = torch.cuda.FloatTensor` was once the way to make tensors on the GPU."""
+    name = site.node.full
+    is_cuda_type = name.startswith("torch.cuda.") and name.endswith("Tensor")
+    if is_cuda_type and site.role is Role.PLAIN and conversion.target.is_accelerator:
+        message = f"This module keeps {name} to make tensors with, and MPS has no such type."
+        conversion.find("fixed-device", site.path, message)
 
 
 def _enum_holders(call: Call) -> list[Node]:
-    """A member of an Enum is pickled as its class called on its value, and nothing more."""
+    """A member of an Enum is pickled as its class called on its value, or as getattr of a name."""
+    if call.name == "builtins.getattr":
+        return [call.args]
     if call.how != pickle.REDUCE or len(call.args) != 1 or call.steps:
         return []
     is_class = call.name.rpartition(".")[2].lstrip("_")[:1].isupper()
@@ -126,21 +139,11 @@ def _hashed_holders(keys: list[Node]) -> set[int]:
     return holders
 
 
-def _check_generators(conversion: Conversion) -> set[int]:
-    """A generator's state fits only its own device, so that device must not be rewritten."""
-    holders = set()
+def check_generators(conversion: Conversion) -> None:
+    usable = ("cpu", conversion.target.name, conversion.device.partition(":")[0])
     for site in conversion.inventory.calls:
         if site.node.args and class_of(site.node) in _GENERATORS:
-            holders.add(id(site.node.args))
             device = device_of(site.node.args[0]) or "cpu"
-            if device.partition(":")[0] not in (
-                "cpu",
-                conversion.target.name,
-                conversion.device.split(":")[0],
-            ):
-                conversion.find(
-                    "device-generator",
-                    site.path,
-                    f"This random generator lives on {device}, and its state fits no other device.",
-                )
-    return holders
+            if device.partition(":")[0] not in usable:
+                message = f"This random generator lives on {device}, and its state fits no other."
+                conversion.find("device-generator", site.path, message)

@@ -60,7 +60,7 @@ def recognise_4_bits(layer: Candidate) -> Scheme | None:
             tuple(shape), (rows, width), values, scales, (1, width), transposed=_was_conv1d(layer)
         )
 
-    return Scheme(f"bitsandbytes {kinds[0].upper()}", recipe, runs_on_mps=True)
+    return Scheme(f"bitsandbytes {kinds[0].upper()}", recipe, runs_with="bitsandbytes")
 
 
 def _was_conv1d(layer: Candidate) -> bool:
@@ -121,4 +121,4 @@ def recognise_int8(layer: Candidate) -> Scheme | None:
             divisor=127.0, transposed=_was_conv1d(layer)
         )
 
-    return Scheme("bitsandbytes int8", recipe, runs_on_mps=True)
+    return Scheme("bitsandbytes int8", recipe, runs_with="bitsandbytes")

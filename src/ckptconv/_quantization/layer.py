@@ -75,7 +75,7 @@ class Scheme(NamedTuple):
     name: str
     recipe: Callable[[], Recipe] | None = None  # None if it is never converted
     output: str = ""  # the plain weight's name, if that is another
-    runs_on_mps: bool = False  # through its own library
+    runs_with: str = ""  # the library through which it runs on MPS as it is, if there is one
 
 
 def numbers(

@@ -5,11 +5,11 @@ from __future__ import annotations
 from .layer import Candidate, Scheme
 
 _BY_NAME = {  # a weight's name, its scheme, and its companions
-    "_weight_qdata": ("torchao", ("_weight_scale", "_weight_zero_point")),
     "_data": ("quanto", ("_scale", "_shift")),
     "W_q": ("HQQ", ("scale", "zero")),
     "q_weight": ("EXL2", ("q_scale", "q_scale_max")),
 }
+_TORCHAO = ("scale", "zero_point", "scale_and_zero", "group_scale", "group_zero", "row_scale")
 METHODS = {"gptq": "GPTQ", "awq": "AWQ", "bitnet": "BitNet", "hqq": "HQQ", "aqlm": "AQLM"}
 CONVERTED = (
     *("", "fp8", "finegrained_fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4"),
@@ -21,6 +21,14 @@ def recognise(layer: Candidate) -> Scheme | None:
     weight, method = layer.weight, layer.settings.method
     if weight.dtype.kind == "float" and weight.dtype.size > 1:
         return None
+    if layer.name.startswith("_") and layer.name.endswith("_qdata"):
+        for companion in _TORCHAO:
+            layer.take(layer.name.removesuffix("qdata") + companion)
+        return Scheme("torchao")
+    if method == "metal" and layer.name == "weight" and layer.peek("scales"):
+        layer.take("scales")
+        layer.take("qbiases")
+        return Scheme("Metal", runs_with="Transformers and its kernels package")
     name, companions = _name(layer)
     if [found for companion in companions if (found := layer.take(companion))]:
         return Scheme(METHODS.get(method, name))

@@ -48,9 +48,8 @@ def _reader_for(found: Input) -> Reader:
 
 
 def is_searched(source: Source) -> bool:
-    """Whether it is a folder to look for checkpoints in. A model's is, unless it is asked for."""
-    searched = (unzipped.ANY_FOLDER, model_folder.READER)
-    return source.is_folder and _reader_for(source.open(Files())) in searched
+    """Whether it is a folder to look for checkpoints in, and not one source."""
+    return source.is_folder and _reader_for(source.open(Files())) is unzipped.ANY_FOLDER
 
 
 def is_model(source: Source) -> bool:
@@ -79,7 +78,8 @@ def read_source(source: Source, files: Files, wanted: Wanted) -> tuple[Model, Co
     found = source.open(files)
     result = _reader_for(found).read(found, context)
     if isinstance(result, Checkpoint):
-        result = Model(result.format, [Part(result)], left_out=result.left_out)
+        part = Part(result, original=found.blob)
+        result = Model(result.format, [part], left_out=result.left_out)
     return result, context
 
 

@@ -12,7 +12,6 @@ from .._errors import ReadError, damaged
 from .._streaming.blobs import Blob
 from .._streaming.files import Files
 from .._tables.formats import MODEL_ARCHIVE, SAFETENSORS, SUFFIXES, ZIP, Format
-from .._tables.libraries import ALWAYS_WHOLE
 from .._trees.tree import Entry, Kind
 from . import foreign, model_archive, torch_zip
 
@@ -36,10 +35,7 @@ def _split(entries: Iterable[Entry], files: Files) -> tuple[dict[str, Blob], lis
     return members, litter
 
 
-def read(
-    entries: Iterable[Entry], container: str, context: Context, name: str = ""
-) -> Checkpoint | Model:
-    """`name` is the archive's own, if it is what the user named."""
+def read(entries: Iterable[Entry], container: str, context: Context) -> Checkpoint | Model:
     entries = list(entries)
     members, litter = _split(entries, context.files)
     first = _under(next(iter(members), "").partition("/")[0] + "/", members)
@@ -49,7 +45,7 @@ def read(
     if not tops and "version" in first and set(candidates(first)) <= {"version", "constants.pkl"}:
         raise damaged("its data.pkl is missing")
     if not tops:
-        return _read_members(entries, members, container, name, context)
+        return _read_members(entries, members, container, context)
     top = min(tops, key=len)
     inner = _under(top, members)
     foreign.refuse_members(inner)
@@ -102,9 +98,8 @@ def sniff(members: dict[str, Blob]) -> Format | None:
     names = candidates(members)
     if len(names) != 1:
         return MODEL_ARCHIVE
-    return (SAFETENSORS if names[0].lower().endswith(".safetensors") else ZIP)._replace(
-        in_archive=True
-    )
+    kind = SAFETENSORS if names[0].lower().endswith(".safetensors") else ZIP
+    return kind._replace(in_archive=True, is_archive=len(members) > 1)
 
 
 def candidates(members: dict[str, Blob]) -> list[str]:
@@ -114,11 +109,11 @@ def candidates(members: dict[str, Blob]) -> list[str]:
 
 
 def _read_members(
-    entries: list[Entry], members: dict[str, Blob], container: str, name: str, context: Context
+    entries: list[Entry], members: dict[str, Blob], container: str, context: Context
 ) -> Checkpoint | Model:
     names, whole = candidates(members), context.wanted.whole
     if whole is None:
-        whole = len(names) != 1 or name.lower().endswith(ALWAYS_WHOLE)
+        whole = len(members) > 1
     if whole or len(names) != 1:
         model = model_archive.read(entries, container, context)
         names = [part.name for part in model.parts]

@@ -44,13 +44,17 @@ def invalid(what: str) -> ReadError:
 def add_items(items: dict[str, Item], root: Node) -> None:
     """Where several ranks' files list the same piece, the first is taken."""
     top = members(root)
-    if not class_of(root).endswith(".Metadata") or entries(top.get("storage_data")) is None:
+    stored, listed = entries(top.get("storage_data")), entries(top.get("state_dict_metadata"))
+    if not class_of(root).endswith(".Metadata") or stored is None or listed is None:
         raise invalid("its .metadata does not list its pieces")
-    places, paths = (
-        _places(entries(top["storage_data"]) or Dict()),
-        values_of(entries(top.get("planner_data"))),
-    )
-    for name, node in values_of(entries(top.get("state_dict_metadata"))).items():
+    if "planner_data" not in top:
+        raise invalid("its .metadata does not say how its values are nested")
+    places, described = _places(stored), values_of(listed)
+    paths = values_of(entries(top["planner_data"]))
+    for name, _ in places:
+        if name not in described or (paths and name not in paths):
+            raise invalid(f"its .metadata has a piece of {name}, but does not describe it")
+    for name, node in described.items():
         new = _item(name, node, paths.get(name))
         item = items.setdefault(name, new)
         if (item.dtype, item.shape) != (new.dtype, new.shape):

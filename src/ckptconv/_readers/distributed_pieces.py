@@ -118,6 +118,4 @@ class _Pieces:
     def _read_safetensors(self, file: str, offset: int) -> dict[str, Node]:
         blob = self.file(file)
         context = self._context._replace(budget=limits.Budget())
-        return values_of(
-            safetensors.read(Input(blob.slice(offset, blob.size - offset)), context).root
-        )
+        return values_of(safetensors.read(Input(blob.after(offset)), context).root)

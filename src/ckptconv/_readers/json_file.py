@@ -34,11 +34,20 @@ def object_or_empty(blob: Blob | None) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def _count_containers(blob: Blob, name: str) -> int:
+    """A piece at a time, so that a file with too many entries is never in memory."""
+    containers = commas = 0
+    for chunk in blob.chunks():
+        containers += chunk.count(b"[") + chunk.count(b"{")
+        commas += chunk.count(b",")
+        if containers > limits.PICKLE_OBJECTS // 2 or commas >= limits.MODEL_TENSORS:
+            raise limits.exceeded(f"{name} has too many entries")
+    return containers
+
+
 def _parsed(blob: Blob, name: str, limit: int) -> Any:
+    containers = _count_containers(blob, name) if blob.size <= limit else 0
     data = blob.read_all(limit, name)
-    containers = data.count(b"[") + data.count(b"{")
-    if containers > limits.PICKLE_OBJECTS // 2 or data.count(b",") > limits.MODEL_TENSORS + 10_000:
-        raise limits.exceeded(f"{name} has too many entries")
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:

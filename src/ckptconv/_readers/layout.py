@@ -40,6 +40,39 @@ def is_copy_of_weights(name: str) -> bool:
     return has_library_stem(name) and WeightsName.of(whole) is not None
 
 
+def implied_indexes(names: Collection[str]) -> dict[str, list[str]]:
+    """For a library's shards that are its only weights: their missing index, and each name."""
+    present = {weights.identity for name in names if (weights := WeightsName.of(name))}
+    found = {}
+    for shard in filter(None, (re.fullmatch(libraries.SHARD, name) for name in names)):
+        stem, number, count, suffix = shard.groups()
+        weights = WeightsName.of(stem + suffix)
+        if weights is not None and weights.identity not in present:
+            variant = f".{weights.variant}" if weights.variant else ""
+            index = posixpath.join(weights.folder, f"{weights.stem}{suffix}.index{variant}.json")
+            if index not in found:
+                numbers = range(1, int(count) + 1)
+                found[index] = [f"{stem}-{n:0{len(number)}}-of-{count}{suffix}" for n in numbers]
+    return found
+
+
+def is_for_another_runtime(name: str, folders: Collection[str]) -> bool:
+    """`folders` are those that hold weights for torch, or a pipeline of such folders."""
+    inside = (name.removeprefix(f"{f}/") for f in folders if not f or name.startswith(f"{f}/"))
+    return any(re.fullmatch(libraries.OTHER_RUNTIMES, rest) for rest in inside)
+
+
+def is_named_as_a_copy(name: str, named: Collection[str]) -> bool:
+    """Of a model's main weights. A pipeline's are often at its top as well, in one file."""
+    weights = WeightsName.of(name)
+    in_one_file = bool(named) and "" not in named and "/" not in name
+    return (
+        re.fullmatch(libraries.OTHER_COPIES, name) is not None
+        or bool(weights and weights.variant)
+        or (in_one_file and name.endswith((".ckpt", ".safetensors")) and "lora" not in name.lower())
+    )
+
+
 def configs_beside(source: Source, files: Files) -> list[Entry]:
     """Those that say how a single file is quantized, if it has a library's name for weights."""
     is_named = has_library_stem(source.name) or re.match(
@@ -58,9 +91,9 @@ def named_folders(pipeline: Any, modules: Any, names: Collection[str]) -> dict[s
             found[folder] = is_model or f"{folder}/{libraries.CONFIG}" in names
     for module in modules if isinstance(modules, list) else ():
         if isinstance(module, dict) and isinstance(module.get("path"), str):
-            found[module["path"].strip("./")] = str(module.get("type")).endswith(
-                _MODULES_WITH_WEIGHTS
-            )
+            kind = str(module.get("type"))
+            if kind.endswith((*_MODULES_WITH_WEIGHTS, "Pooling")):  # others may have no files
+                found[module["path"].strip("./")] = kind.endswith(_MODULES_WITH_WEIGHTS)
     return found
 
 

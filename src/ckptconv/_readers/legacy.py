@@ -6,11 +6,12 @@ element count and its bytes, always little-endian.
 
 from __future__ import annotations
 
-from .._checkpoint.checkpoint import Checkpoint, Remark
+from .._checkpoint.checkpoint import CPU_IS_MEANT, TRAILING_BYTES, Checkpoint
 from .._checkpoint.dialect import Context, TorchDialect
 from .._errors import ReadError, damaged, truncated
+from .._pickles.emitter import POP, text
 from .._pickles.nodes import Node, Tuple, text_of
-from .._streaming.blobs import Blob
+from .._streaming.blobs import NO_DATA, Blob
 from .._streaming.inflate import GZIP_MAGIC
 from .._tables.formats import LEGACY, PICKLE
 from .._trees import zip
@@ -21,6 +22,7 @@ from .storage_ids import StorageTable, as_tuple, key_of, window
 
 MAGIC = 0x1950A86A20F9469CFC6C
 VERSION = 1001
+CPU_MARK = text(CPU_IS_MEANT) + POP  # a plain pickle has no members, so this follows its protocol
 
 
 def _read(found: Input, context: Context) -> Checkpoint:
@@ -47,13 +49,14 @@ def _read_pickles(blob: Blob, context: Context) -> Checkpoint:
     first = plain.read(blob)
     if type(first.root) is not int or first.root != MAGIC:
         foreign.refuse_pickle(first.names)
-        if blob.read(first.end, 1024).strip(b"\0\r\n"):
+        if not blob.after(first.end).is_padding():
             raise ReadError(
                 "unsupported",
                 "More data follows the pickle, as when several objects are dumped into one file. "
                 "ckptconv would lose it. Save each object to a file of its own.",
             )
-        return Checkpoint(PICKLE, {"data": first})
+        is_marked = blob.read(2, len(CPU_MARK)) == CPU_MARK
+        return Checkpoint(PICKLE, {"data": first}, {CPU_IS_MEANT: NO_DATA} if is_marked else {})
 
     version = plain.read(blob, first.end)
     if type(version.root) is not int or version.root != VERSION:
@@ -80,9 +83,8 @@ def _read_pickles(blob: Blob, context: Context) -> Checkpoint:
     if waiting:
         raise damaged(f"the storage {next(iter(waiting))} is missing")
     checkpoint = Checkpoint(LEGACY, {"data": pickle})
-    if blob.read(at, 1024).strip(b"\0\r\n"):
-        message = "More data follows the checkpoint, as when several are saved into one file. "
-        checkpoint.remarks.append(Remark("trailing-bytes", "", message + "It is left out."))
+    if not blob.after(at).is_padding():
+        checkpoint.remarks.append(TRAILING_BYTES)
     return checkpoint
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Iterable
-from pathlib import Path
+from typing import Any
 
 from .._checkpoint.checkpoint import Remark
 from .._checkpoint.dialect import Context
@@ -17,27 +17,28 @@ from .._tables import libraries, limits
 from .._tables.formats import MODEL_FOLDER, SHARDED_PT, Format
 from .._trees.source import Input, is_index_name
 from .._trees.tree import Entry, Kind, Tree
-from . import layout, parts, sharded
+from . import folder_listing, layout, parts, sharded
 from .json_file import json_or_none, object_or_empty, read_json
 from .layout import Copy
 from .reader import Reader
 
 _SMALL = 100_000_000
-_LINK = "This is a link to a folder or out of the model, or not a plain file, so it is left out."
-_NOT_LOADED = (
-    "This is not among the weights that the model's library is known to load, so it stays as it is."
-)
+_CONFIG_KEYS = ("model_type", "architectures", "architecture", "_class_name", "peft_type")
+_LINK = "This is a link that leads out of the model, or to nothing. `cp -RL` copies what it names."
+_POINTER = "This is only a Git LFS pointer. `git lfs pull` fetches the file."
 
 
 def is_sharded(found: Input) -> bool:
     if found.folder is None or found.name:
         return found.folder is not None and is_index_name(found.name)
-    names = (WeightsName.of(entry.name) for entry in found.folder.top() if not entry.is_finder_file)
-    return any(name and name.is_index for name in names)
+    names = [entry.name for entry in found.folder.top() if not entry.is_finder_file]
+    has_index = any(weights and weights.is_index for weights in map(WeightsName.of, names))
+    return has_index or bool(layout.implied_indexes(names))
 
 
-def is_model(folder: Tree, inside: str = "") -> bool:
-    return any(folder.has_file(posixpath.join(inside, name)) for name in libraries.MARKERS)
+def is_model(folder: Tree) -> bool:
+    markers = map(folder.get, libraries.MARKERS)
+    return any(entry and entry.kind is not Kind.FOLDER for entry in markers)
 
 
 def _sniff(found: Input, *_: object) -> Format:
@@ -47,6 +48,7 @@ def _sniff(found: Input, *_: object) -> Format:
 def _read(found: Input, context: Context) -> Model:
     assert found.folder is not None
     model = _Folder(found, found.folder, context).read()
+    model.is_offline = found.is_offline
     if found.is_offline:
         message = "The Hub was not asked, so only the files in the cache were read."
         model.remarks.append(Remark("offline", "", message))
@@ -59,13 +61,14 @@ class _Folder:
         self._tree = tree
         self._context = context
         self._model = Model(_sniff(found), [], is_whole=context.wanted.whole is not False)
-        listed = tree.walk(enter=lambda name: not _is_hidden(name))
-        # Those whose fate is not yet settled.
-        self._rest = {e.name: e for e in listed if not e.is_finder_file and _counts(e)}
+        # The rest are those whose fate is not yet settled.
+        self._rest, self._model.left_out = folder_listing.list_folder(tree)
         pipeline, modules = map(self._peek, (libraries.PIPELINE, libraries.MODULES))
         self._named = layout.named_folders(
             json_or_none(pipeline), json_or_none(modules), self._rest
         )
+        folder_listing.enter_links(self._rest, found.real, self._named)
+        self._implied: dict[str, list[str]] = {}
         self._loaded = layout.loaded_folders(self._rest, self._named)
 
     def read(self) -> Model:
@@ -74,17 +77,19 @@ class _Folder:
         for name in list(self._rest):
             if used := file_patterns(wanted.drop, name):
                 model.patterns_used.update(used)
+                model.dropped.append(name)
                 self._leave_out([name])
         sets = self._sets_of_weights()
-        if sets:
-            self._leave_out(n for n in self._rest if re.fullmatch(libraries.OTHER_FRAMEWORKS, n))
+        folders = {"", *(copies[0].weights.folder for copies in sets)} if sets else ()
+        self._leave_out(n for n in self._rest if layout.is_for_another_runtime(n, folders))
         if not model.is_whole:
             return self._read_main_weights(sets)
         self._fetch_small_files()
         for copies in sets:
             self._add_weights(copies)
         self._leave_out_other_copies()
-        self._add_other_files(converts_all=not sets)
+        for entry in self._rest.values():
+            self._add_other_file(entry)
         return self._finished()
 
     def _peek(self, name: str) -> Blob | None:
@@ -97,7 +102,9 @@ class _Folder:
             self._model.left_out.append(name)
 
     def _sets_of_weights(self) -> list[list[Copy]]:
-        sets = layout.sets_of_weights(self._rest, self._loaded, self._found.name or None)
+        self._implied = layout.implied_indexes(self._rest)
+        names = [*self._rest, *self._implied]
+        sets = layout.sets_of_weights(names, self._loaded, self._found.name or None)
         own = object_or_empty(self._peek(libraries.CONFIG)).get("transformers_weights")
         if isinstance(own, str) and own in self._rest and "/" not in own and not self._found.name:
             weights = WeightsName.of(own) or WeightsName(
@@ -118,7 +125,7 @@ class _Folder:
         if not sets or sets[0][0].weights.folder:
             held = [name for name in self._rest if parts.is_named_as_checkpoint(name)]
             if not held:
-                raise _no_checkpoint(self._rest)
+                raise _no_checkpoint(self._model, self._rest)
             raise bad_option(
                 f"This model has no one set of weights to make a file of. Name one of its files, "
                 f"such as {held[0]}, or give -o a folder's name."
@@ -137,15 +144,20 @@ class _Folder:
         except ReadError as error:
             folder = copies[0].weights.folder
             read = {part.weights.folder for part in self._model.parts if part.weights}
-            is_extra = folder in read or ("" in read and folder not in self._named)
+            is_main = copies[0].weights.identity[1] == self._main_family()
+            is_extra = is_main and (folder in read or ("" in read and folder not in self._named))
             if not is_extra or error.code != "not-a-checkpoint":
                 raise
-            self._leave_out(copy.name for copy in copies)
-            message = f"This was left out. {error.message}"
-            self._model.remarks.append(Remark("missing-part", copies[0].name, message))
+            self._leave_out(copy.name for copy in copies if copy.name in self._rest)
+
+    def _main_family(self) -> str:
+        return next((part.weights.family for part in self._model.parts if part.weights), "")
 
     def _read_best(self, copies: list[Copy]) -> Part:
         (name, weights), others = copies[0], copies[1:]
+        if name in self._implied:
+            self._model.supplied += [name] if self._model.is_whole else []
+            return self._read_shards(copies[0], {"weight_map": {}}, self._implied[name])
         entry = self._rest.get(name) or self._tree.get(name)
         assert entry is not None
         blob = entry.open(self._context.files)
@@ -156,10 +168,16 @@ class _Folder:
             shards = sharded.shard_names(index, name)
             if others and (not any(map(self._tree.get, shards)) or _outranks(others[0], shards)):
                 return self._read_best(others)
-            part = sharded.read_shards(self._tree, name, index, shards, weights, self._context)
-            for shard in shards:
-                self._rest.pop(shard, None)
+            part = self._read_shards(copies[0], index, shards)
         self._rest.pop(entry.name, None)
+        return part
+
+    def _read_shards(self, copy: Copy, index: dict[str, Any], shards: list[str]) -> Part:
+        part = sharded.read_shards(
+            self._tree, copy.name, index, shards, copy.weights, self._context
+        )
+        for shard in shards:
+            self._rest.pop(shard, None)
         return part
 
     def _leave_out_other_copies(self) -> None:
@@ -168,64 +186,45 @@ class _Folder:
         others = [n for n in self._rest if posixpath.dirname(n) in folders]
         self._leave_out(filter(layout.is_copy_of_weights, others))
 
-    def _add_other_files(self, converts_all: bool) -> None:
-        """With no weights under a library's name, only the model's own code knows what it loads."""
-        model = self._model
-        for name, entry in self._rest.items():
-            if entry.kind is not Kind.FILE or not _is_ours(entry, self._found.real):
-                model.left_out.append(name)
-                model.remarks.append(Remark("link-left-out", name, _LINK))
-                continue
-            blob, is_checkpoint = (
-                entry.open(self._context.files),
-                parts.is_named_as_checkpoint(name),
-            )
-            folder, base = posixpath.split(name)
-            is_state = folder in self._loaded and re.fullmatch(libraries.TRAINING_STATE, base)
-            is_pointer = is_state and not converts_all and blob.read(0, 16) == b"version https://"
-            if is_pointer:
-                model.remarks.append(
-                    Remark("missing-part", name, "This is only a Git LFS pointer.")
-                )
-            elif is_checkpoint and (is_state or converts_all):
-                if (part := parts.part_or_none(blob, name, self._context)) is not None:
-                    model.parts.append(part)
-                    continue
-            elif _is_container(name) or (is_checkpoint and not name.endswith(".model")):
-                model.remarks.append(Remark("not-converted", name, _NOT_LOADED))
+    def _add_other_file(self, entry: Entry) -> None:
+        name, model = entry.name, self._model
+        blob = entry.open(self._context.files) if entry.kind is Kind.FILE else None
+        if blob is None or not self._may_follow(entry, blob):
+            self._do_without(name, _LINK)
+        elif parts.is_pointer(blob):
+            self._do_without(name, _POINTER)
+        elif re.fullmatch(libraries.DISTRIBUTED_STATE, name):
             model.files[name] = blob
+        else:
+            parts.add_file(model, name, blob, self._context)
+
+    def _may_follow(self, entry: Entry, blob: Blob) -> bool:
+        """What is plainly a checkpoint or a model's config is no private file."""
+        if folder_listing.stays_inside(entry, self._found.real):
+            return True
+        if entry.base_name in libraries.MARKERS:
+            return not object_or_empty(blob).keys().isdisjoint(_CONFIG_KEYS)
+        return parts.is_named_as_checkpoint(entry.name) and parts.starts_as_checkpoint(blob)
+
+    def _do_without(self, name: str, why: str) -> None:
+        self._model.left_out.append(name)
+        is_state = re.fullmatch(libraries.TRAINING_STATE, posixpath.basename(name))
+        is_spare = bool(is_state or re.fullmatch(libraries.DISTRIBUTED_STATE, name))
+        if self._main_family():
+            is_spare = is_spare or layout.is_named_as_a_copy(name, self._named)
+        is_needed = parts.is_named_as_checkpoint(name) or re.fullmatch(libraries.NEEDED, name)
+        if is_needed and not is_spare:
+            self._model.remarks.append(Remark("missing-part", name, why))
 
     def _finished(self) -> Model:
         model = self._model
-        is_only_state = all(
-            re.fullmatch(libraries.TRAINING_STATE, part.name) for part in model.parts
-        )
-        if not model.parts or (is_only_state and any(map(_is_container, model.files))):
-            raise _no_checkpoint(model.files)
+        names = [posixpath.basename(part.name) for part in model.parts]
+        if all(re.fullmatch(libraries.TRAINING_STATE, name) for name in names):
+            raise _no_checkpoint(model, model.files)
         main = model.parts[0]
         if (main.weights and not main.weights.folder) or len(model.parts) == 1:
             main.label = ""
-        if model.is_whole:
-            model.remarks += self._missing_parts()
         return model
-
-    def _missing_parts(self) -> list[Remark]:
-        held = {posixpath.dirname(part.name) for part in self._model.parts}
-        empty = [
-            folder
-            for folder, has_weights in self._named.items()
-            if has_weights and folder not in held
-        ]
-        remarks = [
-            Remark("missing-part", f, "The model names this part, but has no weights for it.")
-            for f in empty
-        ]
-        for part in self._model.parts:
-            if part.weights is None and re.search(r"-0*1-of-\d+\.", part.name):
-                remarks.append(
-                    Remark("missing-part", part.name, "This is a shard, but its index is missing.")
-                )
-        return remarks
 
 
 def _outranks(copy: Copy, shards: list[str]) -> bool:
@@ -238,7 +237,10 @@ def _is_container(name: str) -> bool:
     return bool(libraries.archive_suffix(name)) or posixpath.basename(name) == ".metadata"
 
 
-def _no_checkpoint(names: Iterable[str]) -> ReadError:
+def _no_checkpoint(model: Model, names: Iterable[str]) -> ReadError:
+    for remark in model.remarks:
+        if parts.is_named_as_checkpoint(remark.path):
+            return ReadError("not-a-checkpoint", f"{remark.path}: {remark.message}")
     if (other := next(filter(_is_container, names), None)) is not None:
         return ReadError(
             "no-checkpoint",
@@ -250,28 +252,6 @@ def _no_checkpoint(names: Iterable[str]) -> ReadError:
         "This model has no PyTorch weights. If it is only in another format, such as ONNX or GGUF, "
         "use that format's own runtime.",
     )
-
-
-def _is_hidden(name: str) -> bool:
-    return name.rpartition("/")[2].startswith(".")
-
-
-def _counts(entry: Entry) -> bool:
-    """A real folder is only its files."""
-    return entry.kind is not Kind.FOLDER or (entry.link is not None and not _is_hidden(entry.name))
-
-
-def _is_ours(entry: Entry, inside: Path | None) -> bool:
-    """The Hub's cache links each file to its blobs folder. Any other link that leaves the model
-    could copy a private file into an output that is then shared.
-    """
-    link = entry.link
-    if link is None or inside is None or inside in link.parents:
-        return True
-    if link.parent.name == "blobs" and link.parent.parent.name.startswith("models--"):
-        return True
-    caches = (p.parent for p in inside.parents if p.name.startswith("models--"))
-    return any(cache / "blobs" in link.parents for cache in caches)
 
 
 SHARDED = Reader(is_sharded, _read, _sniff)

@@ -27,8 +27,7 @@ def _start(found: Input) -> int:
 
 
 def _read(found: Input, context: Context) -> Checkpoint:
-    start = _start(found)
-    rest = found.blob.slice(start, found.blob.size - start)
+    rest = found.blob.after(_start(found))
     return archive.unwrapped(rest, "zip with leading bytes", context)
 
 

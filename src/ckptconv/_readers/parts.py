@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._checkpoint.dialect import Context
-from .._checkpoint.model import Part, WeightsName
+from .._checkpoint.model import Model, Part, WeightsName
 from .._errors import ReadError
 from .._streaming.blobs import Blob
 from .._tables import formats, libraries, limits
 
 _SUFFIXES = (*formats.SUFFIXES, *libraries.MEMBER_SUFFIXES)
+# How torch.save begins, since 1.6 and before it.
+_TORCH = rb"PK\x03\x04.{26}[^/]+/data\.pkl|\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46"
+_SAFETENSORS = rb'.{4}\0\0\0\0\{"'
+_POINTER = b"version https://git-lfs"
+_NOT_OURS = ("not-a-checkpoint", "damaged", "truncated", "unsupported")
 
 
 @contextmanager
@@ -37,14 +43,46 @@ def is_named_as_checkpoint(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES) and not libraries.is_vocabulary(name)
 
 
-def part_or_none(blob: Blob, name: str, context: Context) -> Part | None:
-    """For a file that only its name or its first bytes suggest is a checkpoint."""
+def is_packed(name: str) -> bool:
+    """Whether it is named as an archive, or as a compressed checkpoint."""
+    inner = name.lower().removesuffix(".gz")
+    return bool(libraries.archive_suffix(name)) or (
+        inner != name.lower() and inner.endswith(_SUFFIXES)
+    )
+
+
+def is_pointer(blob: Blob) -> bool:
+    """Whether it is what Git LFS leaves in the place of a file that was not fetched."""
+    return blob.size < 1024 and not blob.is_far and blob.read(0, 64).startswith(_POINTER)
+
+
+def starts_as_checkpoint(blob: Blob) -> bool:
+    return re.match(_TORCH + b"|" + _SAFETENSORS, blob.read(0, 512), re.DOTALL) is not None
+
+
+def add_file(model: Model, name: str, blob: Blob, context: Context) -> None:
+    """As a part if it is a checkpoint, and otherwise to be copied."""
+    is_likely = is_named_as_checkpoint(name) or (not blob.is_far and starts_as_checkpoint(blob))
+    part = _part_or_none(blob, name, context) if is_likely else None
+    if part is not None and not {"zip", "tar", "gzip"} & set(part.checkpoint.wrapping):
+        model.parts.append(part)
+        return
+    model.files[name] = blob
+    if part is not None or is_packed(name):
+        model.packed.append(name)
+
+
+def _part_or_none(blob: Blob, name: str, context: Context) -> Part | None:
+    """Any program's data may be called .bin or .pkl, so there only torch's own is insisted on."""
     try:
         return read_part(blob, name, context)
     except ReadError as error:
-        is_vague = name.lower().endswith(libraries.VAGUE_SUFFIXES) or not is_named_as_checkpoint(
-            name
+        is_sure = is_named_as_checkpoint(name) and not name.lower().endswith(
+            libraries.VAGUE_SUFFIXES
         )
-        if error.code == "not-a-checkpoint" and is_vague and "Git LFS" not in error.message:
-            return None
-        raise
+        if is_sure or is_pointer(blob) or error.code not in _NOT_OURS:
+            raise
+        head = blob.read(0, 4096)
+        if error.code != "not-a-checkpoint" and re.search(_TORCH + b"|torch", head, re.DOTALL):
+            raise
+        return None

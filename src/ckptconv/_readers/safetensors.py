@@ -6,7 +6,7 @@ import json
 import operator
 from typing import Any
 
-from .._checkpoint.checkpoint import Checkpoint, Remark
+from .._checkpoint.checkpoint import TRAILING_BYTES, Checkpoint
 from .._checkpoint.dialect import Context
 from .._checkpoint.tensors import Storage, Tensor
 from .._errors import damaged, truncated, unsupported
@@ -20,6 +20,7 @@ from .._trees.source import Input
 from .reader import Reader
 
 METADATA = "__metadata__"
+_STRAY_BYTES = 256  # too few for any file of torch.save that holds a tensor
 
 
 def _matches(found: Input) -> bool:
@@ -101,14 +102,15 @@ def read(found: Input, context: Context) -> Checkpoint:
         data = Blob(source, start + entry["data_offsets"][0], size, checksum)
         root += name, first.alike(Storage(first.dtype, size, "cpu", data))
     checkpoint = Checkpoint(SAFETENSORS, {"data": Pickle(root)}, metadata=metadata)
-    if end < blob.size:
+    if end < blob.size:  # the library rejects such a file, so no program can be using a few bytes
         checkpoint.wrapping.append("safetensors with trailing bytes")
-        message = "Bytes follow the last tensor, so safetensors rejects the file. The header "
-        message += (
-            f"accounts for none of these {blob.size - end:,}, and the output leaves them out."
-        )
-        checkpoint.remarks.append(Remark("trailing-bytes", "", message))
+        if _may_be_a_checkpoint(blob.after(end)):
+            checkpoint.remarks.append(TRAILING_BYTES)
     return checkpoint
+
+
+def _may_be_a_checkpoint(rest: Blob) -> bool:
+    return (rest.size > _STRAY_BYTES and not rest.is_padding()) or rest.contains(b"data_offsets")
 
 
 READER = Reader(_matches, read, sniff=lambda *_: SAFETENSORS)

@@ -20,7 +20,7 @@ def _read(found: Input, context: Context) -> Checkpoint | Model:
     members = archive.members_of(tree.walk(), context.files)
     if members.keys() >= torch_tar.MEMBERS:
         return torch_tar.read(members, context)
-    return archive.read(tree.walk(), "tar", context, found.name)
+    return archive.read(tree.walk(), "tar", context)
 
 
 def sniff(found: Input, files: Files) -> Format | None:
@@ -30,7 +30,7 @@ def sniff(found: Input, files: Files) -> Format | None:
 
     members = archive.members_of(read_tar(found.blob, torch_tar.MEMBERS).walk(), files)
     kind = None if members.keys() >= torch_tar.MEMBERS else archive.sniff(members)
-    return ZIP._replace(in_archive=True) if kind and kind.in_archive else kind
+    return kind._replace(written_as=ZIP.written_as) if kind else None
 
 
 READER = Reader(lambda found: found.head[257:262] == b"ustar", _read, sniff)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.dialect import Context, TorchDialect
-from .._errors import damaged
+from .._errors import damaged, unsupported
 from .._pickles.nodes import Pickle
 from .._streaming.blobs import Blob
 from .._tables.formats import TORCHSCRIPT, ZIP
@@ -17,6 +17,7 @@ _LAYOUT_MEMBERS = ("byteorder", ".format_version", ".storage_alignment", ".data/
 
 def read(members: dict[str, Blob], context: Context) -> Checkpoint:
     """`members` are named from the folder that holds data.pkl."""
+    _refuse_namesakes(members)
     order = members["byteorder"].read_all(64, "byteorder") if "byteorder" in members else b"little"
     if order not in (b"little", b"big"):
         raise damaged("its byteorder is neither little nor big")
@@ -36,6 +37,14 @@ def read(members: dict[str, Blob], context: Context) -> Checkpoint:
     elif "version" not in rest and ".data/version" not in rest:
         raise damaged("its version member is missing")
     return Checkpoint(TORCHSCRIPT if scripted else ZIP, pickles, rest)
+
+
+def _refuse_namesakes(members: dict[str, Blob]) -> None:
+    """torch finds members whatever their case, so it could read either."""
+    folded: dict[str, str] = {}
+    for name in members:
+        if (other := folded.setdefault(name.lower(), name)) != name:
+            raise unsupported(f"its members {other} and {name} differ only by letter case")
 
 
 def _read_pickle(name: str, members: dict[str, Blob], big_endian: bool, context: Context) -> Pickle:

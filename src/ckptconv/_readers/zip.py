@@ -18,7 +18,7 @@ _EMPTY = b"PK\x05\x06"
 def _read(found: Input, context: Context) -> Checkpoint | Model:
     if found.head.startswith(_EMPTY):
         raise archive.no_checkpoint()
-    return archive.read(read_zip(found.blob, context.files).walk(), "zip", context, found.name)
+    return archive.read(read_zip(found.blob, context.files).walk(), "zip", context)
 
 
 def _sniff(found: Input, files: Files) -> Format | None:

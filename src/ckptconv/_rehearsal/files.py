@@ -70,7 +70,8 @@ def rehearse_files(patches: Patches, stage: Stage, state: Callable[[], ThreadSta
     patches.wrap(torch, "load", load)
     for saver in (torch.jit, *internals.SCRIPT_MODULES):
         patches.wrap(saver, "save", save_script)
-    patches.wrap(torch.jit, "load", load_script)
+    for loader in (torch.jit, internals.SCRIPT_FILES):
+        patches.wrap(loader, "load", load_script)
     for method, location in {
         "cuda": "cuda",
         "mps": "mps",

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
-from torch.jit import _script, _trace
+from torch.jit import _script, _serialization, _trace
 from torch.utils import _device, _python_dispatch, checkpoint
 
 _C: Any = torch._C
@@ -44,6 +44,7 @@ CHECKPOINT_CHECKS = checkpoint, "_allowed_determinism_checks_to_fns"
 PYTHON_HANDOVERS = [(m, "handle_torch_function") for m in (torch.nn.functional, torch._tensor)]
 FAKING = fake_tensor.FakeTensorConverter, "from_real_tensor"
 SCRIPT_MODULES = _script.ScriptModule, _script.RecursiveScriptModule
+SCRIPT_FILES = _serialization
 SCRIPT_CALLS = (_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")
 TRACERS = (
     (_trace, "_check_trace"),

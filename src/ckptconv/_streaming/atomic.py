@@ -5,14 +5,16 @@ from __future__ import annotations
 import errno
 import os
 import shutil
+import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from .._errors import WriteError, reason
+from .._tables.libraries import MARKERS
 
 if sys.platform != "win32":
     import fcntl
@@ -20,6 +22,8 @@ if sys.platform != "win32":
 PARTIAL = ".partial"
 REPLACED = ".replaced"
 _TURN_SECONDS = 5
+# For the name of a file in the output, those that it may be no more open than.
+Access = Callable[[str], Sequence[os.stat_result]]
 
 
 @contextmanager
@@ -88,13 +92,43 @@ def _sibling(path: Path, suffix: str) -> Path:
     return path.with_name(f"{path.name[:50]}.{os.urandom(4).hex()}{suffix}")
 
 
-class Staged:
-    """A file or folder built under a temporary name beside `final`, then renamed to it."""
+def _mode(limits: Sequence[os.stat_result], is_folder: bool) -> int:
+    """Who may read a file may enter a folder. The owner may do anything; the umask comes on top."""
+    mode = 0o777 if is_folder else 0o666
+    for status in limits:
+        own = status.st_mode
+        mode &= 0o700 | (own if stat.S_ISDIR(own) else own | (own & 0o444) >> 2)
+    return mode
 
-    def __init__(self, final: Path) -> None:
+
+def _mind_group(path: Path, limits: Sequence[os.stat_result]) -> None:
+    """What the source allows its own group, it does not allow another."""
+    made = os.stat(path)
+    for status in (status for status in limits if status.st_gid != made.st_gid):
+        withheld = 0o070 & ~(status.st_mode << 3) & ~0o010
+        with suppress(OSError):  # a drive that has no permissions
+            os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) & ~withheld)
+
+
+def _move_contents(source: Path, into: Path, markers_first: bool) -> None:
+    """A folder passes for a model only while it has its markers."""
+    names = sorted(os.listdir(source), key=lambda name: (name in MARKERS) != markers_first)
+    for name in names:
+        shutil.move(source / name, into / name)
+
+
+class Staged:
+    """A file or folder built under a temporary name beside `final`, then renamed to it.
+
+    A folder that is there already may be a shell's own, or be shared: only its contents change.
+    """
+
+    def __init__(self, final: Path, access: Access = lambda _: ()) -> None:
         self.final = final
         self.path = _sibling(final, PARTIAL)
+        self._access = access
         self._aside = _sibling(final, REPLACED)
+        self._is_emptied = self._is_committed = False
         self._made: list[Path] = []
         self._unsynced: list[Path] = []
 
@@ -110,11 +144,10 @@ class Staged:
 
     def _tidy(self) -> None:
         if os.path.lexists(self._aside):
-            if os.path.lexists(self.final):
-                shutil.rmtree(self._aside, ignore_errors=True)
-            else:
-                with suppress(OSError):
-                    os.rename(self._aside, self.final)
+            with suppress(OSError):
+                if not self._is_committed:
+                    self._put_back()
+                shutil.rmtree(self._aside)
         if os.path.isdir(self.path):
             shutil.rmtree(self.path, ignore_errors=True)
         with suppress(OSError):
@@ -123,22 +156,47 @@ class Staged:
             with suppress(OSError):
                 folder.rmdir()  # only if it is empty
 
+    def _put_back(self) -> None:
+        if self._is_emptied:
+            _move_contents(self.final, self.path, markers_first=True)
+            self._is_emptied = False
+        _move_contents(self._aside, self.final, markers_first=False)
+
     @contextmanager
     def create(self, name: str = "") -> Iterator[IO[bytes]]:
         """Open the file, or with `name` a file in the folder."""
-        with write_errors(self.final), self._open(self.path / name) as file:
+        with write_errors(self.final), self._open(name) as file:
             self._unsynced.append(self.path / name)
             yield file
 
-    def _open(self, path: Path) -> IO[bytes]:
+    def _open(self, name: str) -> IO[bytes]:
         # Another conversion that fails may remove the empty folder that it shares with this one.
         for _ in range(5):
             with suppress(FileNotFoundError):
-                return open(path, "xb")
+                return self._new_file(name)
             self._made += [parent for parent in self.final.parents if not parent.exists()]
             with suppress(FileNotFoundError):
-                path.parent.mkdir(parents=True, exist_ok=True)
-        return open(path, "xb")
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+        return self._new_file(name)
+
+    def _new_file(self, name: str) -> IO[bytes]:
+        for folder in reversed(Path(name).parents):
+            if not os.path.isdir(self.path / folder):
+                limits = self._access(str(folder))
+                os.mkdir(self.path / folder, _mode(limits, is_folder=True))
+                _mind_group(self.path / folder, limits)
+        path, limits = self.path / name, self._access(name)
+        mode = _mode(limits, is_folder=False)
+        file = open(path, "xb", opener=lambda path, flags: os.open(path, flags, mode))  # noqa: SIM115
+        _mind_group(path, limits)
+        return file
+
+    def remove(self, name: str) -> None:
+        with write_errors(self.final):
+            self._unsynced.remove(self.path / name)
+            (self.path / name).unlink()
+            with suppress(OSError):
+                os.removedirs((self.path / name).parent)  # only those that are empty
 
     def sync(self) -> None:
         """Without this, a power cut after replacing something could lose both versions."""
@@ -150,6 +208,10 @@ class Staged:
         self.sync()
         with write_errors(self.final):
             if self.path.is_dir() and self.final.is_dir():
-                # No portable call swaps two folders, so the old one steps aside first.
-                os.rename(self.final, self._aside)
-            os.replace(self.path, self.final)
+                os.mkdir(self._aside, 0o700)
+                _move_contents(self.final, self._aside, markers_first=True)
+                self._is_emptied = True
+                _move_contents(self.path, self.final, markers_first=False)
+            else:
+                os.replace(self.path, self.final)
+            self._is_committed = True

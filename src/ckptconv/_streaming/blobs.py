@@ -91,6 +91,13 @@ class Blob:
         starts = range(0, self.size, limits.MIB)
         return any(text in self.read(start, limits.MIB + len(text)) for start in starts)
 
+    def is_padding(self) -> bool:
+        """Whether it has nothing but zeros and line ends."""
+        return not any(chunk.strip(b"\0\r\n") for chunk in self.chunks())
+
+    def after(self, start: int) -> Blob:
+        return self.slice(start, max(self.size - start, 0))
+
     def read_all(self, limit: int, what: str) -> bytes:
         if self.size > limit:
             raise limits.exceeded(f"{what} is larger than {limit:,} bytes")

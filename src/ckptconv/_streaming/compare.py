@@ -28,6 +28,12 @@ def _unequal(left: Array, right: Array) -> Array:
     return result
 
 
+def exceeds(view: View, limit: float) -> bool:
+    """Whether any value's magnitude does."""
+    tiles = boxes(view.shape, max(footprint(view), 32), view.stride)
+    return any(np.abs(_values(view, box)).max() > limit for box in tiles)
+
+
 def compare(a: View, b: View, atol: float, rtol: float) -> tuple[int | None, float, float]:
     """How many values differ by more than `atol + rtol * abs(a)`, and the largest finite errors.
 

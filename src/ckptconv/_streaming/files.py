@@ -29,6 +29,12 @@ def _identity(status: os.stat_result) -> tuple[int, int, int]:
 
 
 def cannot_read(path: Path, error: OSError) -> ReadError:
+    if isinstance(error, FileNotFoundError) and os.path.islink(path):
+        return ReadError(
+            "not-found",
+            f"{path} is a link to a file that is not there. Copy it again with `cp -RL`, which "
+            "follows links, or download it again.",
+        )
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return ReadError("not-found", f"There is no file at {path}. Check the path.")
     return ReadError(

@@ -89,6 +89,8 @@ def _ruined(values: Array, changed: Array, starts: Sequence[int]) -> list[int]:
     lengths = np.diff([*starts, len(values)])
     # A mask's -10000 is whole too, and any large negative number serves for it.
     suspect |= np.repeat(exact_kind, lengths) & (values > 0) & (values < 2.0**64)
+    if values.itemsize == 8:  # a round number, such as 1e15, is a bound or a factor
+        suspect &= size % 10.0 ** (np.floor(np.log10(size)) - 2) != 0
     return _counts(suspect & changed, starts)
 
 

@@ -15,16 +15,15 @@ class Format(NamedTuple):
     has_code: bool = False  # TorchScript, which needs every part of the checkpoint
     is_folder: bool = False
     is_archive: bool = False  # of a whole model
-    in_archive: bool = False  # from a quick look: the archive around it could be kept
-    opened_with: str = ""  # if torch cannot open it
+    in_archive: bool = False  # from a quick look: it is an archive's only checkpoint
 
 
 ZIP = Format("zip", from_torch_save=True)
 LEGACY = Format("legacy", from_torch_save=True, weights_only=LEGACY_BY_DEFAULT)
 TAR = Format("tar", from_torch_save=True, weights_only=NEVER)
-PICKLE = Format("pickle", written_as="pickle", weights_only=NEVER, opened_with="pickle.load")
+PICKLE = Format("pickle", written_as="pickle", weights_only=NEVER)
 TORCHSCRIPT = Format("torchscript", written_as="torchscript", weights_only=NEVER, has_code=True)
-SAFETENSORS = Format("safetensors", written_as="safetensors", opened_with="safetensors")
+SAFETENSORS = Format("safetensors", written_as="safetensors")
 SHARDED_PT = Format("sharded", is_folder=True)
 SHARDED_SAFETENSORS = Format("sharded", written_as="safetensors", is_folder=True)
 MODEL_FOLDER = Format("model", is_folder=True)

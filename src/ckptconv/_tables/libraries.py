@@ -30,20 +30,35 @@ TRAINING_STATE = (  # resuming looks for these very names
     r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args|custom_checkpoint)"
     r"(_\d+)?\.(pt|pth|bin|pkl)"
 )
-OTHER_FRAMEWORKS = (
-    r"(.*/)?(onnx|openvino|coreml|[^/]+\.mlpackage|[^/]+\.mlmodelc)/.*"
-    r"|.*\.(onnx|onnx[._]data(_\d+)?|tflite|mlmodel|gguf)"
-    r"|(.*/)?(tf|(diffusion_)?flax|rust)_model[^/]*\.(h5|msgpack|ot)(\.index\.json)?"
-    r"|(.*/)?openvino_[^/]*\.(xml|bin)"
-    r"|(.*/)?model\.ckpt(\.index|\.meta|\.data-[^/]*)?"
+DISTRIBUTED_STATE = (
+    r"(.*/)?(global_step\d+/.*|\.metadata|[^/]*\.distcp)"  # only its cluster reads it
 )
+_EXPORT = (  # the stem of a whole model's export, as opposed to a network with a name of its own
+    r"((pytorch_|encoder_|decoder_|decoder_with_past_|ggml-)?model|\d+)"
+    r"([-_.](merged|quant\w*|opt\w*|O\d|b?fp?\d+|u?int\d|qu?int\d\w*|[qQ]\d\w*|\d+bits?|bnb4))*"
+)
+OTHER_RUNTIMES = (  # from a folder that has PyTorch's weights
+    r"(onnx|openvino|coreml)/.*"
+    rf"|{_EXPORT}\.(onnx|onnx[._]data(_\d+)?|tflite|mlmodel|gguf|(mlpackage|mlmodelc)/.*)"
+    r"|(?![^/]*(proj|coder))[^/]*[-_.]([iI]?[qQ]\d\w*|[bB]?[fF](16|32))\.gguf"
+    r"|(tf|(diffusion_)?flax|rust)_model[^/]*\.(h5|msgpack|ot)(\.index\.json)?"
+    r"|openvino_model[^/]*\.(xml|bin)"
+    r"|model\.ckpt\.(index|meta|data-[^/]*)"
+)
+OTHER_COPIES = rf"(.*/)?(original|metal)/.*|(.*/)?({OTHER_STEMS})[.-][^/]*"  # of the main weights
+NOT_THE_MODEL = r"(.*/)?(\.git|\.hg|\.svn|\.bzr|\.jj|\.dvc|\.cache/huggingface)"
+NEEDED = (  # the names that libraries and models' own code look for
+    r"(?i)(.*/)?(?:[^/]*(config|token|vocab|merges|spiece|bpe|processor|template|modules|index)[^/]*"
+    r"\.(json|txt|model|jinja|yaml|tiktoken)|[^/]*\.(py|spm|model|tiktoken|onnx|npy|npz))"
+)
+SHARD = r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)"
 MODULE_FOLDER = r"(.*/)?([^/]+_)?\d+_[A-Z]\w*"  # of sentence-transformers, whose routers nest them
 VOCABULARY = r"(?i).*(token|spiece|spm|sentencepiece|bpe|vocab)[^/]*\.model"
 
 ARCHIVE_SUFFIXES = {".tar.gz": ".tgz", ".tgz": ".tgz", ".zip": ".zip", ".tar": ".tar"}
 ARCHIVE_SUFFIXES |= {".nemo": ".nemo", ".mar": ".mar"}
 KEEPS_DTYPE = ("pytorch_variables.pth",)  # Stable-Baselines3 does not cast these as it loads
-ALWAYS_WHOLE = (".nemo",)
+MODEL_ARCHIVES = (".nemo", ".mar", "model.tar.gz")  # by how their names end
 MEMBER_SUFFIXES = (".th", ".t7")  # of checkpoints in an archive, besides the usual ones
 VAGUE_SUFFIXES = (".bin", ".model", ".p", ".pkl", ".pickle", ".t7", ".th")  # often something else
 

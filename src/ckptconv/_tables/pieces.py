@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 WEIGHT_NAME = re.compile(r"(^|[._])(weight|bias)(_\w+)?$")
 LEARNED = r"weight|bias|running_|token|embed|proj|param|gamma|beta"  # a wider net
+# Names from e3nn and its like, where a layer that is given its weights keeps an empty one.
+EQUIVARIANT = ("output_mask",)
 
 BY_TORCH = "Gather it with torch.distributed.checkpoint.state_dict, with full_state_dict=True."
 BY_DEEPSPEED = "DeepSpeed puts zero_to_fp32.py beside its checkpoints for that."

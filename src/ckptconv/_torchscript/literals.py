@@ -51,7 +51,7 @@ _TENSOR_DTYPE: Spot = ("dtype of a tensor",), 0
 class Literals:
     dtypes: list[Literal] = field(default_factory=list)
     devices: list[Literal] = field(default_factory=list)  # the arguments of torch.device
-    cuda_calls: list[Literal] = field(default_factory=list)  # the name in torch.cuda(x)
+    cuda_calls: list[Literal] = field(default_factory=list)  # the name; its value is the call's end
     uncertain: list[Literal] = field(default_factory=list)
     # The attributes that reach such an argument: the name, `int` for a dtype or `str` for a
     # device, and whether it is an item inside the attribute that does.
@@ -260,7 +260,8 @@ class Scanner:
         if name == "torch.device":
             self._device(call)
         elif name in _CUDA_CALLS:
-            self._found.cuda_calls.append(self._literal(call.func, call.func, "cuda"))
+            end = self._literal(call, call, 0).end
+            self._found.cuda_calls.append(self._literal(call.func, call.func, end))
         elif name in _COMPARISONS:
             self._comparisons.append([spot for side in call.args for spot in self._spots(side)])
         elif name == "torch.__contains__" and len(call.args) == 2:

@@ -30,7 +30,7 @@ class Folder(Tree):
             folders[:] = sorted(f for f in folders if not enter or enter((above / f).as_posix()))
 
     def get(self, name: str) -> Entry | None:
-        return self._entry(name) if os.path.exists(self._path / name) else None
+        return self._entry(name) if os.path.lexists(self._path / name) else None
 
     def _entry(self, name: str) -> Entry:
         path = self._path / name

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import errno
+import itertools
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
@@ -16,6 +20,7 @@ from .._streaming import activity
 from .folder import names_in
 
 _SECONDS = 30
+_PAGE = 1000  # of a listing
 _WORTH_A_BAR = 5_000_000
 _CHECK_NAME = "Check its name. If it is private, log in with `hf auth login`."
 _ACCEPT = "If it is gated, accept its terms on huggingface.co, then log in with `hf auth login`."
@@ -49,9 +54,8 @@ class Repository:
     def commit(self) -> str:
         if not self.is_offline:
             with self._explained():
-                info = hub.repo_info(
-                    self.name, repo_type=self._kind, revision=self._revision, timeout=_SECONDS
-                )
+                ask = partial(hub.repo_info, repo_type=self._kind, revision=self._revision)
+                info = _in_time(ask, self.name)
                 int(str(info.sha), 16)
                 return str(info.sha)
         ref = self._cache / "refs" / self._revision
@@ -76,10 +80,12 @@ class Repository:
             return {name: path.stat().st_size for name, path in paths.items() if path.is_file()}
         commit = self.commit
         with self._explained():
-            items = hub.list_repo_tree(
-                self.name, repo_type=self._kind, revision=commit, recursive=True
+            items = iter(
+                hub.list_repo_tree(self.name, repo_type=self._kind, revision=commit, recursive=True)
             )
-            files = {item.path: item.size for item in items if hasattr(item, "size")}
+            files: dict[str, int] = {}
+            while page := _in_time(list, itertools.islice(items, _PAGE)):
+                files |= {item.path: item.size for item in page if hasattr(item, "size")}
         return {name: size for name, size in files.items() if _stays_inside(name)}
 
     def has_cached(self, name: str) -> bool:
@@ -103,20 +109,15 @@ class Repository:
                 ref.parent.mkdir(parents=True, exist_ok=True)
                 ref.write_text(self.commit)
 
-    def read(self, name: str, start: int, end: int) -> bytes:
+    def read(self, name: str, start: int, end: int) -> bytes | None:
+        """None if the server would send the whole file instead, as some mirrors do."""
         url = hub.hf_hub_url(self.name, name, repo_type=self._kind, revision=self.commit)
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        with self._explained():
-            response = utils.http_backoff(
-                "GET",
-                url,
-                headers=utils.build_hf_headers() | headers,
-                timeout=_SECONDS,
-                max_retries=2,
-            )
+        with self._explained(), _streamed(url, utils.build_hf_headers() | headers) as response:
             utils.hf_raise_for_status(response)
-            data: bytes = response.content
-            data = data if response.status_code == 206 else data[start:end]
+            if response.status_code != 206 and end - start < self.sizes[name]:
+                return None
+            data: bytes = response.read() if hasattr(response, "read") else response.content
             if len(data) != end - start:
                 raise ConnectionError(f"only part of {name} came")
         return data
@@ -151,6 +152,32 @@ class Repository:
             f"The connection to the Hub failed while reading {self.name} ({detail}). Try again: "
             "finished files are kept. For a model that is cached, set HF_HUB_OFFLINE=1.",
         )
+
+
+def _streamed(url: str, headers: dict[str, str]) -> AbstractContextManager[Any]:
+    """A response whose body has not been read. Before 1.0 the library's client was requests."""
+    options: dict[str, Any] = {"headers": headers, "timeout": _SECONDS, "max_retries": 2}
+    if hasattr(utils, "http_stream_backoff"):
+        return utils.http_stream_backoff("GET", url, **options)
+    return closing(utils.http_backoff("GET", url, stream=True, **options))
+
+
+def _in_time(call: Callable[..., Any], *arguments: Any) -> Any:
+    """The library sets no timeout on a listing. A stalled thread is left behind, as a daemon."""
+    result: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(call(*arguments))
+        except Exception as error:
+            result.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(_SECONDS)
+    if not result.done():
+        raise TimeoutError(f"no answer in {_SECONDS} seconds")
+    return result.result()
 
 
 def _stays_inside(name: str) -> bool:

@@ -59,7 +59,9 @@ class HubFile(FarSource):
             self._blocks.clear()
         if missing := [number for number in wanted if number not in self._blocks]:
             start, end = missing[0] * _BLOCK, min((missing[-1] + 1) * _BLOCK, self._size)
-            data = self._repository.read(self._name, start, end)
+            if (data := self._repository.read(self._name, start, end)) is None:
+                self.fetch("this server does not send a range of a file")
+                return self.read(offset, size)
             for at in range(0, len(data), _BLOCK):
                 self._blocks[(start + at) // _BLOCK] = data[at : at + _BLOCK]
         return b"".join(self._blocks[number] for number in wanted)[offset % _BLOCK :][:size]

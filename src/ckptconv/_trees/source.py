@@ -8,13 +8,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from .._errors import ReadError
 from .._options import AnyPath, as_path
 from .._streaming.blobs import NO_DATA, Blob
 from .._streaming.files import Files
+from .._tables.formats import SUFFIXES
 from .folder import Folder, Stamps, stamps
 from .tree import Entry, Kind, Tree
 
 HEAD_BYTES = 1024
+_HUB_PAGE = (
+    r"(?:https?:/)?(?:www\.)?(?:huggingface|hf)\.co/(?P<name>(?:datasets/|spaces/)?[\w.-]+/[\w.-]+)"
+    r"(?:/(?:tree|blob|resolve)/(?P<revision>[^/]+)(?P<path>/.+)?)?"
+)
 
 
 class Input(NamedTuple):
@@ -37,14 +43,23 @@ def is_index_name(name: str) -> bool:
     return ".index." in name.lower() and name.lower().endswith(".json")
 
 
+def _hub_address(path: Path) -> str | None:
+    """That of a name or a web address, as people copy them from a model's page."""
+    text = path.as_posix()
+    if page := re.fullmatch(_HUB_PAGE, text.partition("?")[0]):
+        revision = f"@{page['revision']}" if page["revision"] not in (None, "main") else ""
+        return f"hf://{page['name']}{revision}{page['path'] or ''}"
+    is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) and not text.lower().endswith(SUFFIXES)
+    return f"hf://{text}" if is_name and not os.path.lexists(path.parent) else None
+
+
 class Source:
-    """On this machine. `model` is the model's folder, if a search found it inside one."""
+    """On this machine."""
 
     is_local = True
 
-    def __init__(self, path: Path, model: Source | None = None) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.model = model
 
     @staticmethod
     def named(given: AnyPath, tell: Callable[[str], None] | None = None) -> Source:
@@ -91,6 +106,11 @@ class Source:
 
     def open(self, files: Files) -> Input:
         whole = self.whole
+        if not os.path.lexists(whole) and (address := _hub_address(whole)):
+            raise ReadError(
+                "not-found",
+                f"There is no file at {whole}. If you mean the Hugging Face Hub, write {address}",
+            )
         if not os.path.isdir(whole):
             return Input.of(files.open(whole), whole.name)
         name = "" if whole == self.path else self.path.name
@@ -104,8 +124,8 @@ class Source:
     def folder(self) -> Source:
         return Source(self.path.parent)
 
-    def inside(self, name: str, model: Source | None = None) -> Source:
-        return Source(self.path / name, model)
+    def inside(self, name: str) -> Source:
+        return Source(self.path / name)
 
     def beside(self, name: str, files: Files) -> Entry | None:
         return Folder(self.path.parent).get(name)

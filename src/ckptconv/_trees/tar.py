@@ -15,7 +15,7 @@ def read_tar(blob: Blob, whole_with: Set[str]) -> Tree:
     entries: list[Entry] = []
     names: set[str] = set()
     try:
-        with tarfile.TarFile(fileobj=BlobFile(blob)) as archive:
+        with tarfile.TarFile(fileobj=BlobFile(blob), encoding="utf-8") as archive:
             for info in archive:
                 if info.size < 0 or info.sparse is not None or info.name in names:
                     raise damaged(f"the member {info.name} is not valid, or appears twice")
@@ -24,13 +24,15 @@ def read_tar(blob: Blob, whole_with: Set[str]) -> Tree:
                 entries.append(_entry(blob, info))
                 if info.isreg():
                     names.add(info.name)
-            closed = archive.offset < blob.size
+            rest = blob.after(archive.offset)
     except (tarfile.TarError, OSError, ValueError, IndexError, RecursionError) as error:
         if blob.size % tarfile.RECORDSIZE:
             raise truncated("inside the tar archive") from None
         raise damaged(f"it is not a valid tar archive ({error})") from None
-    if not names >= whole_with and (not closed or blob.size % tarfile.BLOCKSIZE):
+    if not names >= whole_with and (not rest.size or blob.size % tarfile.BLOCKSIZE):
         raise truncated("inside the tar archive")
+    if not rest.is_padding():  # tarfile takes a bad header for the end of the archive
+        raise damaged(f"the tar header after {len(entries):,} members is not valid")
     return Tree(entries)
 
 

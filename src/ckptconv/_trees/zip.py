@@ -14,7 +14,8 @@ from .._tables import limits
 from .tree import Entry, Kind, Tree
 
 MAGIC = b"PK\x03\x04"
-_UTF8 = 0x800
+UTF8 = 0x800
+_END, _END64 = b"PK\x05\x06", b"PK\x06\x06"
 _LOCAL = struct.Struct("<4s22xHH")
 
 
@@ -24,7 +25,7 @@ def _directory(blob: Blob) -> tuple[list[zipfile.ZipInfo], int]:
             return archive.infolist(), archive.start_dir
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, struct.error) as error:
         tail = blob.read(max(blob.size - (1 << 16), 0), 1 << 16)
-        if not 0 <= tail.rfind(b"PK\x05\x06") <= len(tail) - 22:  # the last end record is whole
+        if not 0 <= tail.rfind(_END) <= len(tail) - 22:  # the last end record is whole
             raise truncated("before its zip directory") from None
         raise damaged(f"its zip directory is not valid ({error})") from None
 
@@ -34,21 +35,45 @@ def _check_count(members: int) -> None:
         raise limits.exceeded(f"its archive has more than {limits.ZIP_MEMBERS:,} members")
 
 
+def _stated_count(blob: Blob) -> int | None:
+    """The number of members that the end record gives, if there is one."""
+    size = 1 << 10 if blob.read(max(blob.size - 22, 0), 4) == _END else 1 << 17  # or a comment
+    before, found, record = blob.read(max(blob.size - size, 0), size).rpartition(_END)
+    if (zip64 := before[-76:]).startswith(_END64):
+        return int.from_bytes(zip64[32:40], "little")
+    return int.from_bytes(record[6:8], "little") if found and len(record) >= 18 else None
+
+
+def name_bytes(info: zipfile.ZipInfo) -> bytes:
+    """A member's name as the archive spells it."""
+    is_utf8 = info.flag_bits & UTF8 or info.orig_filename.isascii()
+    return info.orig_filename.encode("utf-8" if is_utf8 else "cp437")
+
+
+def _name(info: zipfile.ZipInfo) -> str:
+    """The zip command writes UTF-8 without the flag that says so."""
+    is_plain = info.filename.isascii()
+    return info.filename if is_plain else name_bytes(info).decode("utf-8", "surrogateescape")
+
+
 def read_zip(blob: Blob, files: Files) -> Tree:
-    tail = blob.read(max(blob.size - 98, 0), 98)  # the zip64 end records, if there are any
-    _check_count(int.from_bytes(tail[32:40], "little") if tail[:4] == b"PK\x06\x06" else 0)
+    stated = _stated_count(blob)
+    _check_count(stated or 0)
     infos, directory_start = _directory(blob)
     _check_count(len(infos))
+    # Without zip64 the count has 16 bits, and writers let it wrap or stick at its largest value.
+    if stated not in (None, len(infos), len(infos) & 0xFFFF, min(len(infos), 0xFFFF)):
+        raise damaged(f"its zip directory lists {len(infos):,} members, and should list {stated:,}")
     infos.sort(key=lambda info: info.header_offset)
     if not infos or infos[0].header_offset:  # the directory found belongs to an embedded archive
         raise truncated("before its zip directory")
     limits.check_growth("its compressed data", sum(info.file_size for info in infos), blob.size)
 
     entries: list[Entry] = []
-    folded: set[str] = set()
+    names: set[str] = set()
     end = 0
     for info in infos:
-        name, at = info.filename, info.header_offset
+        name, at = _name(info), info.header_offset
         if at < end:
             raise damaged(f"the member {name} overlaps another")
         # From afar, each member's own header would cost a request, so it waits for the member.
@@ -58,19 +83,16 @@ def read_zip(blob: Blob, files: Files) -> Tree:
         if name.endswith("/"):
             entries.append(Entry(name, Kind.FOLDER, None, info))
             continue
-        key = name.lower()  # torch finds members whatever their case
-        if key in folded:
+        if name in names:
             raise damaged(f"it has two members named {name}")
-        folded.add(key)
+        names.add(name)
         entries.append(Entry(name, Kind.FILE, _member(stored, info, files), info))
     return Tree(entries)
 
 
 def _stored(blob: Blob, info: zipfile.ZipInfo, directory_start: int) -> Blob:
     """A member's bytes as the archive has them, which its own header leads to."""
-    name, at = info.filename, info.header_offset
-    is_utf8 = info.flag_bits & _UTF8 or name.isascii()
-    spelled = info.orig_filename.encode("utf-8" if is_utf8 else "cp437")
+    name, at, spelled = info.filename, info.header_offset, name_bytes(info)
     header = blob.read(at, _LOCAL.size + len(spelled))
     if len(header) < _LOCAL.size or header[:4] != MAGIC:
         raise damaged(f"the member {name} is not where the zip directory says")

@@ -14,8 +14,22 @@ from typing import IO
 
 from .._checkpoint.model import Packing
 from .._trees.tree import Kind
+from .._trees.zip import UTF8, name_bytes
 
 _ZIP_FIELDS = ("compress_type", "comment", "create_system", "external_attr", "internal_attr")
+
+
+class _SameHeader(zipfile.ZipInfo):
+    """zipfile would spell the name again in UTF-8, whatever its bytes meant."""
+
+    def __init__(self, original: zipfile.ZipInfo) -> None:
+        super().__init__(original.filename, original.date_time)
+        self._original = original
+        for name in _ZIP_FIELDS:
+            setattr(self, name, getattr(original, name))
+
+    def _encodeFilenameFlags(self) -> tuple[bytes, int]:
+        return name_bytes(self._original), self.flag_bits | self._original.flag_bits & UTF8
 
 
 def pack(packing: Packing, staged: Callable[[str], Path], file: IO[bytes]) -> None:
@@ -26,9 +40,7 @@ def pack(packing: Packing, staged: Callable[[str], Path], file: IO[bytes]) -> No
 def _pack_zip(packing: Packing, staged: Callable[[str], Path], file: IO[bytes]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         for entry in packing.entries:
-            info = zipfile.ZipInfo(entry.name, entry.header.date_time)
-            for name in _ZIP_FIELDS:
-                setattr(info, name, getattr(entry.header, name))
+            info = _SameHeader(entry.header)
             if entry.kind is not Kind.FILE:
                 archive.writestr(info, b"")
                 continue
@@ -41,7 +53,7 @@ def _pack_tar(packing: Packing, staged: Callable[[str], Path], file: IO[bytes]) 
     compressed = (
         gzip.GzipFile("", "wb", 6, file, mtime=0) if packing.is_gzipped else nullcontext(file)
     )
-    with compressed as stream, tarfile.open(fileobj=stream, mode="w") as archive:
+    with compressed as stream, tarfile.open(fileobj=stream, mode="w", encoding="utf-8") as archive:
         for entry in packing.entries:
             info = copy.copy(entry.header)
             info.pax_headers = {k: v for k, v in info.pax_headers.items() if k != "size"}

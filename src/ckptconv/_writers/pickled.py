@@ -8,12 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from .._checkpoint.checkpoint import Archive, Checkpoint
+from .._checkpoint.checkpoint import CPU_IS_MEANT, Archive, Checkpoint
 from .._checkpoint.dialect import TorchDialect
+from .._checkpoint.inline import bytes_like
 from .._checkpoint.model import Wanted
 from .._errors import ReadError
-from .._pickles.nodes import Call, Node, Payload, Tuple
+from .._pickles.nodes import Node
 from .._readers import new_context
+from .._readers.legacy import CPU_MARK
 from .._readers.storage_ids import StorageTable
 from .._streaming.engine import write_sections
 from .._streaming.sections import Data, Stream
@@ -57,7 +59,10 @@ def _require_readable(sections: Sequence[Data], storages: int, contents: Content
 def plan_pickle(checkpoint: Checkpoint, contents: Contents) -> OutputFile:
     file = OutputFile(format=PICKLE, weights_only=False)
     pickler = TensorPickler(file, "data", partial(_embed, file, contents), nested=True)
-    file.sections = pickler.write(checkpoint.pickles["data"])
+    first, *rest = pickler.write(checkpoint.pickles["data"])
+    if CPU_IS_MEANT in checkpoint.members and isinstance(first, bytes):
+        first = first[:2] + CPU_MARK + first[2:]
+    file.sections = [first, *rest]
     return file
 
 
@@ -70,8 +75,4 @@ def _embed(outer: OutputFile, contents: Contents, archive: Archive) -> Node:
     file = (plan_pickle if checkpoint.format is PICKLE else plan_archive)(checkpoint, contents)
     blob = spool.written(lambda to: write_sections(file.sections, to, contents.options.clamps))
     outer.embedded.append((blob, file))
-    original = archive.original
-    if type(original) is not Call:
-        return Payload(original.type if type(original) is Payload else type(original), blob)
-    text = spool.append(chunk.decode("latin1").encode() for chunk in blob.chunks())
-    return Call(original.func, Tuple([Payload(str, text), "latin1"]))
+    return bytes_like(archive.original, blob, contents.files)

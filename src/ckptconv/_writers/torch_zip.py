@@ -7,12 +7,7 @@ from .._tables.formats import TORCHSCRIPT, ZIP
 from .._tables.releases import JIT_LOAD
 from .pickled import plan_archive
 from .storages import plan_storages
-from .writer import Contents, Loading, OutputFile, Writer, call, quoted
-
-_IN_A_LIBRARY = (
-    "If a library calls torch.load for you, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 lets it through, "
-    "and lets every other file run code too."
-)
+from .writer import Contents, Loading, OutputFile, Writer, by_ckptconv, call, quoted
 
 
 def _plan(contents: Contents) -> list[OutputFile]:
@@ -31,19 +26,16 @@ def load_call(file: str, loading: Loading) -> str:
 
 
 def _snippet(loading: Loading) -> Snippet:
-    lines = "import torch", load_call(quoted(loading.path), loading)
-    return Snippet(lines, "" if loading.weights_only else _IN_A_LIBRARY)
+    return Snippet(("import torch", load_call(quoted(loading.path), loading)))
 
 
 def _script_snippet(loading: Loading) -> Snippet:
     path, device = quoted(loading.path), loading.device
     if JIT_LOAD.include_installed:
         return Snippet(("import torch", call("torch.jit.load", path, map_location=device)))
-    remark = "This torch has no torch.jit.load."
     if not loading.ready:  # ckptconv.load would meet the same blockers
-        return Snippet(("import torch", call("torch.jit._serialization.load", path)), remark)
-    line = call("ckptconv.load", path, quoted(device or "cpu"), weights_only=False)
-    return Snippet(("import ckptconv", line), remark)
+        return Snippet(("import torch", call("torch.jit._serialization.load", path)))
+    return by_ckptconv(loading.path, device or "cpu")
 
 
 WRITER = Writer(ZIP, _plan, _snippet, flag="pt")

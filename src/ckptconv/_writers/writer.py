@@ -39,6 +39,7 @@ class OutputFile:
     format: Format | None = None  # None for a file that is not a checkpoint
     imports: set[str] = field(default_factory=set)
     weights_only: bool = True
+    from_python_2: bool = False  # whether it has strings that only latin1 can decode
     check: Callable[[Path], None] | None = None  # run on the written file, before it is kept
     # For --verify: by pickle, its tensors in the order that loading builds them.
     tensors: dict[str, list[Tensor]] = field(default_factory=dict)
@@ -66,6 +67,11 @@ def call(function: str, *arguments: str, **keywords: str | bool | None) -> str:
     values = {k: quoted(v) if isinstance(v, str) else v for k, v in keywords.items()}
     named = (f"{key}={value}" for key, value in values.items() if value is not None)
     return f"{function}({', '.join((*arguments, *named))})"
+
+
+def by_ckptconv(path: str, device: str) -> Snippet:
+    line = call("ckptconv.load", quoted(path), quoted(device), weights_only=False)
+    return Snippet(("import ckptconv", line))
 
 
 class Writer(NamedTuple):

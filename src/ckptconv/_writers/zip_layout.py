@@ -83,7 +83,7 @@ def plan_zip(members: Iterable[tuple[str, Sequence[Data]]]) -> list[Section]:
     sections: list[Section] = []
     entries, at = [], 0
     for name, data in members:
-        encoded = f"archive/{name}".encode("utf-8", "replace")
+        encoded = f"archive/{name}".encode("utf-8", "surrogateescape")
         if len(encoded) > 0xFFFF:
             raise damaged("a member's name is too long for a zip archive")
         entry = _Entry(encoded, data, at)

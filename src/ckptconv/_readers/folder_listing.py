@@ -1,0 +1,60 @@
+"""The files that belong to a model's folder, and whether a link among them may be followed."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from .._tables import libraries
+from .._trees.folder import Folder
+from .._trees.tree import Entry, Kind, Tree
+
+
+def list_folder(tree: Tree) -> tuple[dict[str, Entry], list[str]]:
+    """Its files and links, and the names of what is no part of a model."""
+
+    def belongs(name: str) -> bool:
+        is_environment = tree.get(f"{name}/pyvenv.cfg") is not None
+        return not is_environment and not re.fullmatch(libraries.NOT_THE_MODEL, name)
+
+    listed = list(tree.walk(enter=belongs))
+    filled = {posixpath.dirname(entry.name) for entry in listed}
+    files, others = {}, []
+    for entry in listed:
+        if entry.kind is Kind.FOLDER and entry.link is None:
+            others += [] if entry.name in filled else [f"{entry.name}/"]
+        elif entry.is_finder_file or re.fullmatch(libraries.NOT_THE_MODEL, entry.name):
+            others.append(entry.name)
+        else:
+            files[entry.name] = entry
+    return files, others
+
+
+def enter_links(files: dict[str, Entry], top: Path | None, parts: Collection[str]) -> None:
+    """Those to a folder inside the model, and those that stand for one of its `parts`."""
+    for name, entry in list(files.items()):
+        link = entry.link
+        if entry.kind is not Kind.FOLDER or link is None or top is None:
+            continue
+        is_loop = link in (top / name).parents
+        if not is_loop and (top in link.parents or name in parts):
+            del files[name]
+            for inner in list_folder(Folder(link))[0].values():
+                own = f"{name}/{inner.name}"
+                files[own] = replace(inner, name=own, link=inner.link or link / inner.name)
+
+
+def stays_inside(entry: Entry, top: Path | None) -> bool:
+    """The Hub's cache links each file to its blobs folder. Any other link that leaves the model
+    could copy a private file into an output that is then shared.
+    """
+    link = entry.link
+    if link is None or top is None or top in link.parents:
+        return True
+    if link.parent.name == "blobs" and link.parent.parent.name.startswith("models--"):
+        return True
+    caches = (p.parent for p in top.parents if p.name.startswith("models--"))
+    return any(cache / "blobs" in link.parents for cache in caches)
