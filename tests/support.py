@@ -6,6 +6,7 @@ import json
 import math
 import os
 import pickle
+import re
 import subprocess
 import sys
 import zipfile
@@ -15,10 +16,12 @@ from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.jit import _freeze, _script, _serialization, _trace
 
+import ckptconv
 from ckptconv._cli.app import app
 
 ROOT = Path(__file__).parent.parent
@@ -149,13 +152,15 @@ class _Comparison:
         elif isinstance(b, torch.dtype):
             assert a == (b if "float8" in str(b) else self.casts.get(b, b))
         elif isinstance(b, torch.device):
-            assert a == torch.device("cpu")
+            assert a == (b if b.type == "cpu" else torch.device("mps" if self.casts else "cpu"))
         elif isinstance(b, np.ndarray | np.generic):
             assert (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
         elif isinstance(b, type | FunctionType | BuiltinFunctionType):
             assert a is b
         elif isinstance(b, bytes) and a != b and self.unpack:
             self.todo.append((self.unpack(a), self.unpack(b)))
+        elif isinstance(b, str) and re.fullmatch(r"cuda(:\d+)?", b):
+            assert a in (b, "mps" if self.casts else "cpu")
         elif b is None or isinstance(b, int | str | bytes | bytearray | complex | range | Path):
             assert a == b
         elif isinstance(b, tuple):
@@ -235,15 +240,40 @@ def weights_in(path):
     return load_file(path) if str(path).endswith(".safetensors") else torch.load(path)
 
 
+def called(*arguments):
+    """The command, in this process. Returns its exit code, and all that it printed."""
+    screen = io.StringIO()
+    with contextlib.redirect_stdout(screen), contextlib.redirect_stderr(screen):
+        try:
+            app([*map(str, arguments)])
+        except SystemExit as stop:
+            return stop.code, screen.getvalue()
+
+
+def result_of(code):
+    """What the last of these lines assigns."""
+    names = {}
+    exec(code, names)
+    return names[code.splitlines()[-1].partition(" = ")[0]]
+
+
 def pasted(*arguments):
     """Converts, and runs the lines that are printed for loading, with cpu for mps."""
-    *setup, last = printed_code(*arguments).replace('"mps"', '"cpu"').splitlines()
-    names = {}
-    exec("\n".join(setup), names)
-    return eval(last, names)
+    return result_of(printed_code(*arguments).replace('"mps"', '"cpu"'))
 
 
 def printed_code(*arguments):
-    with contextlib.redirect_stdout(io.StringIO()) as screen, contextlib.suppress(SystemExit):
-        app(["convert", *map(str, arguments)])
-    return screen.getvalue().partition("Load it with:\n")[2]
+    return called("convert", *arguments)[1].partition("Load it with:\n")[2]
+
+
+def refused(*arguments, **options):
+    """The report of a conversion that is blocked, and writes nothing."""
+    before = files_in(".")
+    with pytest.raises(ckptconv.NotReady) as caught:
+        ckptconv.convert(*arguments, **options)
+    assert files_in(".") == before
+    return caught.value.report
+
+
+def found_in(report, severity):
+    return [(f.code, f.path) for f in report.findings if f.severity == severity]

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import ROOT, SAMPLES, files_in, run, save
+from support import ROOT, SAMPLES, called, files_in, result_of, run, save
 
 import ckptconv
 
@@ -72,12 +72,39 @@ def test_a_long_silence_shows_what_is_being_done(command):
 
 
 @pytest.mark.parametrize("name", ["a.pt", "a.safetensors"])
-def test_the_last_line_loads_the_output(name):
-    import safetensors.torch
+def test_the_verdict_and_the_load_line_come_last(name):
+    text = run("convert", SAMPLES / "legacy.pth", "-o", name, "--target", "cpu").stdout
+    verdict, *code = text.splitlines()[-3:]
+    assert verdict == "Ready for cpu. Load it with:" and code[-1].startswith("weights = ")
+    assert result_of("\n".join(code))["0.weight"].shape == (32, 8)
 
-    result = run("convert", SAMPLES / "legacy.pth", "-o", name, "--target", "cpu")
-    loaded = eval(result.stdout.splitlines()[-1], {"torch": torch, "safetensors": safetensors})
-    assert loaded["0.weight"].shape == (32, 8)
+
+def test_a_source_that_needed_nothing_is_told_so_first():
+    source = save({"w": torch.ones(2)}, "in.pt")
+    for command in ("convert", "check"):
+        assert called(command, source)[1].startswith("Nothing in this file needed fixing.")
+
+
+def test_the_risk_of_loading_takes_one_sentence():
+    text = called("convert", SAMPLES / "yolo_style.pt", "-o", "out.pt")[1]
+    [risk] = [line for line in text.splitlines() if "trust" in line]
+    assert ". " not in risk and text.splitlines()[-4] == risk
+
+
+@pytest.mark.parametrize(
+    ("typed", "address"),
+    [
+        ("openai/whisper-tiny", "hf://openai/whisper-tiny"),
+        ("https://huggingface.co/openai/whisper-tiny", "hf://openai/whisper-tiny"),
+        ("https://huggingface.co/a/b/tree/main", "hf://a/b"),
+        ("huggingface.co/a/b/resolve/v2/vae/w.bin?download=true", "hf://a/b@v2/vae/w.bin"),
+        ("runs/best.pt", None),
+    ],
+)
+def test_a_name_from_the_hub_gets_a_hint(typed, address):
+    for command in ("convert", "check", "inspect"):
+        code, text = called(command, typed)
+        assert code == 2 and re.findall(r"hf://\S+", text) == [address] * bool(address)
 
 
 @pytest.mark.parametrize(
@@ -185,16 +212,16 @@ def test_sizes_sums_and_one_note_for_a_kind():
     model.weight.data.fill_(1)
     text = run("convert", save(model, "in.pt"), "--dtype", "half").stdout
     assert "(406 kB -> 204 kB)" in text and "703 values in 2 tensors became zero" in text
-    assert text.count("[unregistered-tensor]") == 1 and "in a list or dict" in text
+    assert text.count("[unregistered-tensor]") == 1 and "this list or dict" in text
 
 
 def test_a_folder_run_explains_its_findings_and_passes_a_file_without_tensors():
     Path("run").mkdir()
-    save({"t": torch.tensor([2**24 + 1]).double()}, "run/b.pt")
+    save({"count": torch.tensor([2**24 + 1]).double()}, "run/b.pt")
     save({"lr": 0.1}, "run/settings.bin")
     result = run("convert", "run")
     assert result.returncode == 0 and "no tensors" in result.stdout
-    assert "at: run/b.pt:t" in result.stdout and "int64" in result.stdout
+    assert "at: run/b.pt:count" in result.stdout and "int64" in result.stdout
     assert "holds no tensors" in run("check", "run/settings.bin").stdout
 
 

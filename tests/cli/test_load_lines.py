@@ -7,7 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import assert_bits, codes, jit, pasted, pickle_zip, plain_pickle, printed_code, save
+from support import (
+    assert_bits,
+    codes,
+    jit,
+    load,
+    pasted,
+    pickle_zip,
+    plain_pickle,
+    printed_code,
+    save,
+)
 
 import ckptconv
 from ckptconv._tables import releases
@@ -66,7 +76,8 @@ def test_an_output_that_is_not_ready_stays_off_the_gpu():
 def test_a_folders_line_follows_its_config(config, start):
     ckptconv.convert(save(WEIGHTS, "in.pt"), "model", max_shard_size=500)
     Path("model/config.json").write_text(json.dumps(config))
-    assert printed_code("model", "-o", "out").splitlines()[-1].startswith(start)
+    Path("model/code.py").touch()
+    assert printed_code("model", "-o", "out").partition(" = ")[2].startswith(start)
 
 
 def loads_by_default(path):
@@ -104,16 +115,25 @@ def load_back(report):
 
 
 @pytest.mark.parametrize(
-    ("source", "output", "options", "misleads"),
-    [
-        ("in.pt", "out.GGUF", {}, True),
-        ("in.pt", "out.onnx.pt", {}, False),
-        ("in.pt", "out.pt", {"format": "safetensors"}, True),
-        ("in.pkl", "out.pt", {}, True),
-        ("in.pkl", "out.pt", {"format": "pt"}, False),
-        ("pickle.pth", "out.pt", {}, False),
-    ],
+    ("output", "options"),
+    [("out.GGUF", {}), ("out.onnx", {}), ("out.pt.gz", {}), ("out.pt", {"format": "safetensors"})],
 )
-def test_a_name_that_promises_another_format(source, output, options, misleads):
-    (save if source == "in.pt" else plain_pickle)(WEIGHTS, source)
-    assert codes(ckptconv.convert(source, output, **options)) == ["misleading-name"] * misleads
+def test_a_name_that_promises_another_format_is_refused(output, options):
+    with pytest.raises(ckptconv.OptionError):
+        ckptconv.convert(save(WEIGHTS, "in.pt"), output, **options)
+    assert not Path(output).exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "stays_a_pickle"),
+    [("in.pkl", "out.pt", False), ("in.bin", "out.pth", False), ("in.pt", None, True)],
+)
+def test_a_plain_pickle_becomes_what_its_new_name_says(source, output, stays_a_pickle):
+    written = Path(ckptconv.convert(plain_pickle(WEIGHTS, source), output).output)
+    result = pickle.loads(written.read_bytes()) if stays_a_pickle else load(written)
+    assert_bits(result["a"], WEIGHTS["a"].float())
+
+
+def test_torchscript_that_is_named_zip():
+    jit.script(torch.nn.Linear(2, 2)).save("encoder.fp16.zip")
+    assert ckptconv.convert("encoder.fp16.zip").output == "encoder.fp16.mps.pt"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import ROOT, assert_bits, files_in, load, run, save
+from support import ROOT, assert_bits, called, files_in, load, run, save, write_model, write_zip
+
+import ckptconv
 
 NAMES = ["zoo/a.pt", "zoo/deep/b.pth.tar", "zoo/deep/er/c.ckpt"]
 
@@ -112,7 +115,7 @@ def make(*variables, makefile="Makefile"):
     command = [program, "-C", ROOT, "-f", makefile, "-j", "convert", tool, *folders, *variables]
     env = {key: value for key, value in os.environ.items() if not key.startswith("MAKE")}
     result = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
-    result.rules = [line for line in result.stdout.splitlines() if " convert '" in line]
+    result.rules = [line for line in result.stdout.splitlines() if line.startswith("converted ")]
     return result
 
 
@@ -141,17 +144,40 @@ def test_make_never_takes_a_failed_rule_as_done(zoo):
 def test_make_never_takes_a_killed_rule_as_done(zoo):
     Path("killed.py").write_text(
         "import os, sys, ckptconv\n"
-        "ckptconv.convert(sys.argv[2], sys.argv[4], progress=lambda *_: os.kill(os.getpid(), 9))\n"
+        "source, output = sys.argv[-1] + '/a.pt', sys.argv[2].partition('=')[2] + '/a.pt'\n"
+        "ckptconv.convert(source, output, progress=lambda *_: os.kill(os.getpid(), 9))\n"
     )
     assert make(f"CKPTCONV={sys.executable} {Path('killed.py').resolve()}").returncode != 0
     again = make()
     assert again.returncode == 0 and len(again.rules) == 3
 
 
-@pytest.mark.parametrize(
-    ("name", "said"), [("a b.pt", "has a space"), ("a.pth", "share an output")]
-)
-def test_make_refuses_what_it_cannot_express(zoo, name, said):
+@pytest.mark.parametrize("name", ["a b.pt", "a'`>RAN`'.pt", "$(shell >RAN).pt", "-x;y%.pt"])
+def test_make_passes_no_name_through_a_shell(zoo, name):
     shutil.copy("zoo/a.pt", f"zoo/{name}")
-    result = make("FORMAT=safetensors")
-    assert result.returncode != 0 and said in result.stderr and not os.path.exists("out")
+    assert make(makefile="convert.mk").returncode == 0
+    assert name in outputs("out") and not (ROOT / "RAN").exists()
+
+
+def test_make_shows_warnings_and_takes_models_whole(zoo):
+    count = {"count": torch.tensor(2**24 + 1).double()}
+    write_model("zoo/bert(1)", {"config.json": {}, "model.safetensors": count})
+    assert "warning[large-integers]" in make(makefile="convert.mk").stdout
+    assert files_in("out/bert(1)") == ["config.json", "model.safetensors"]
+
+
+def test_the_pattern_rule_in_the_manual(zoo):
+    rule = re.search(r"```make\n(.*?)```", (ROOT / "docs/batch.md").read_text(), re.DOTALL)[1]
+    Path("Makefile").write_text(rule.replace("ckptconv", f"{sys.executable} -m ckptconv"))
+    os.rename("zoo", "models")
+    subprocess.run(["make", "converted/a.pt"], check=True, capture_output=True)
+    assert ckptconv.check("converted/a.pt").ready
+
+
+def test_a_search_takes_archives_of_models_and_passes_over_mere_configs():
+    weights = save({"w": torch.ones(2).double()}, "w.pt").read_bytes()
+    write_model("zoo", {"settings/config.json": {}})
+    write_zip("zoo/agent.zip", {"policy.pth": weights, "data": b"{}"}, "")
+    write_zip("zoo/photos.zip", {"cat.jpg": b"", "index.bin": b""}, "")
+    assert called("convert", "zoo", "--out-dir", "out")[0] == 0
+    assert outputs("out") == ["agent.zip"]

@@ -232,7 +232,7 @@ def test_a_batch_spares_what_a_later_source_links_to():
 
 @pytest.mark.parametrize("mask", [0o022, 0o077, 0o002])
 def test_outputs_follow_the_umask(mask):
-    source()
+    os.chmod(source(), 0o666)
     previous = os.umask(mask)
     try:
         convert("a.pt", "new/b.pt")
@@ -282,18 +282,20 @@ def test_update_skips_only_what_is_current():
     assert convert("a.pt", update=True, dtype="float16").written
 
 
-def test_nothing_goes_into_the_hub_cache_unasked():
+def test_nothing_goes_into_the_hub_cache():
     blob = source("hub/models--org--name/blobs/0123")
     folder = Path("hub/models--org--name/snapshots/abcd")
     folder.mkdir(parents=True)
     os.symlink("../../blobs/0123", folder / "model.bin")
     os.symlink(folder, "shortcut")
-    for path in (blob, folder / "model.bin", "shortcut/model.bin"):
-        assert_refused("bad-option", path)
+    for path in (folder / "model.bin", "shortcut/model.bin"):
+        assert convert(path, force=True).output == "model.mps.bin"
+        assert_refused("bad-option", path, folder / "new.bin")
+        assert_refused("bad-option", path, "new.bin", report=blob.with_name("new.json"))
     assert_refused("bad-option", source(), out_dir="shortcut")
     assert convert(folder / "model.bin", out_dir="out").output == "out/model.bin"
     os.symlink(blob, "mine.bin")
     assert convert("mine.bin").output == "mine.mps.bin"
     convert("a.pt", "model", **SHARDED)
     shutil.move("model", folder.with_name("ef01"))
-    assert_refused("bad-option", folder.with_name("ef01"))
+    assert convert(folder.with_name("ef01")).output == "name.mps"

@@ -172,12 +172,12 @@ def test_a_single_file_reads_the_config_beside_it():
             {"config.json": {"quantization_config": FP8 | {"weight_block_size": [rows, 8]}}},
         )
         report = ckptconv.convert(source, "out.pt", dequantize=True, dtype="float32", update=True)
-        assert codes(report) == ["config-quantized"]
+        assert codes(report) == ["part-of-model"]
         assert_bits(
             load("out.pt")["fc.weight"], weight.float() * spread(scale, (rows, 8), (192, 8))
         )
     with pytest.raises(ckptconv.WriteError, match="would change the source"):
-        ckptconv.convert(source, "model/config.json", dequantize=True, force=True)
+        ckptconv.convert(source, report="model/config.json", dequantize=True, force=True)
 
 
 def test_comfyui_metadata_goes_and_its_unscaled_layers_are_widened():
@@ -386,3 +386,17 @@ def test_a_whole_models_packed_weights_are_not_lost():
     model = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(2, 2), nn.LayerNorm(2)))
     with pytest.raises(ckptconv.NotReady, match=r"state_dict\(\)"):
         ckptconv.convert(save(model, "in.pt"), dequantize=True, state_dict=True)
+
+
+def test_torchaos_tiled_int4_blocks():
+    tiles = {"fc._weight_qdata": torch.ones(4, 8, 32, 4).int()}
+    source = save(tiles | {"fc._weight_scale_and_zero": torch.ones(8, 32, 2)}, "in.pt")
+    assert codes(ckptconv.check(source), "blocker") == ["quantized"]
+
+
+def test_the_metal_quantization_of_transformers_is_for_mps():
+    weights = {"fc.weight": torch.ones(32, 16).int().view(torch.uint32)}
+    weights |= {"fc.scales": torch.ones(32, 2), "fc.qbiases": torch.ones(32, 2)}
+    config = {"quantization_config": {"quant_method": "metal", "bits": 4}}
+    source = write_model("model", {"config.json": config, "model.safetensors": weights})
+    assert ckptconv.convert(source, dtype="float16").changes == []

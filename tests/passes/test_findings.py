@@ -11,7 +11,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from support import SAMPLES, Reduces, assert_bits, codes, files_in, load, run, save
+from support import SAMPLES, Reduces, assert_bits, codes, files_in, load, refused, run, save
 from torch import nn
 from torch._weights_only_unpickler import _get_allowed_globals
 
@@ -200,8 +200,8 @@ def test_large_whole_numbers():
         "exact": torch.tensor([2.0**40]).double(),
         "w": torch.rand(9, dtype=torch.float64),
     }
-    report = ckptconv.convert(save(value, "in.pt"))
-    assert found(report) == [("large-integers", "warning", "ids")]
+    report = refused(save(value, "in.pt"))
+    assert found(report) == [("large-integers", "blocker", "ids")]
     assert report.findings[0].message.startswith("1 value ")
 
 
@@ -269,10 +269,12 @@ def test_imports_are_those_of_the_output():
 def test_dangerous_names(function, argument, protocol):
     value = {"w": torch.ones(1), "x": Reduces(function, (argument,))}
     source = save(value, "in.pt", pickle_protocol=protocol)
-    for options in ({}, {"format": "safetensors"}):
+    [blocker] = refused(source).findings
+    assert blocker.code == "dangerous-import" and function.__name__ in blocker.message
+    assert "--state-dict" in blocker.help
+    for options in ({"state_dict": True}, {"format": "safetensors"}, {"drop": "x"}):
         report = ckptconv.convert(source, verify=True, **options)
-        assert codes(report, "warning") == ["dangerous-import"]
-        assert function.__name__ in report.findings[0].message
+        assert codes(report, "warning") == ["dangerous-import"] and report.imports == []
     assert not os.path.exists("ran")
     load(source)
     assert os.path.exists("ran")
@@ -283,3 +285,23 @@ def test_nothing_to_fix_points_at_the_code():
     text = " ".join(result.stdout.split())
     assert result.returncode == 0
     assert re.search(r"Nothing .*needed fixing.* code .*inputs", text)
+
+
+def test_a_call_cannot_hide_where_no_path_leads():
+    hidden = Reduces(os.mkdir, ("ran",))
+    meta = Reduces(
+        torch._utils._rebuild_meta_tensor_no_storage, (torch.float32, (1,), hidden, False)
+    )
+    source = save({"w": torch.ones(1), "x": meta, "other": 1}, "in.pt")
+    assert codes(refused(source, drop="other"), "blocker") == ["dangerous-import"]
+
+
+def test_names_that_run_nothing_do_not_block():
+    dill = pytest.importorskip("dill")
+    value = {
+        "w": torch.ones(1),
+        "size": os.terminal_size((1, 2)),
+        "schedule": lambda step: step / 2,
+    }
+    report = ckptconv.convert(save(value, "in.pt", pickle_module=dill))
+    assert report.ready and load(report.output)["schedule"](3) == 1.5

@@ -77,12 +77,12 @@ def test_device_objects_which_map_location_misses():
     result, report = converted(value)
     with pytest.raises((AssertionError, RuntimeError), match=r"CUDA|NVIDIA"):
         torch.ones(1).to(load("in.pt", map_location="cpu")["args"].device)
-    assert result["all"] == (torch.device("cpu"),) * 2
+    assert result["all"] == (torch.device("mps"),) * 2
     assert result["args"].device is result["all"][0]
     assert changes(report) == [
-        ("device", "args.device", "cuda:0", "cpu"),
-        ("device", "all.0", "cuda:0", "cpu"),
-        ("device", "all.1", "cuda", "cpu"),
+        ("device", "args.device", "cuda:0", "mps"),
+        ("device", "all.0", "cuda:0", "mps"),
+        ("device", "all.1", "cuda", "mps"),
     ]
 
 
@@ -102,7 +102,7 @@ def test_an_enums_value_stays_so_that_it_loads(member):
 
 
 def test_a_device_as_the_root():
-    assert converted(torch.device("cuda"))[0] == torch.device("cpu")
+    assert converted(torch.device("cuda"))[0] == torch.device("mps")
 
 
 def test_cpu_and_meta_devices_stay():
@@ -120,7 +120,7 @@ def test_keys_and_set_members_stay():
         "sets": [{a, b}, frozenset({torch.float64, torch.float32})],
     }
     result, _ = converted({**value, "value": a})
-    assert result == {**value, "value": torch.device("cpu")}
+    assert result == {**value, "value": torch.device("mps")}
 
 
 @without_cuda
@@ -155,10 +155,10 @@ def test_dtype_objects_would_cast_back():
 
 @pytest.mark.parametrize("text", ["cuda", "cuda:0", "torch.cuda.FloatTensor"])
 def test_device_strings_are_reported_and_left(text):
-    value = {"device": text, "name": "barracuda", "cuda": True}
+    value = {"trained_on": text, "name": "barracuda", "cuda": True}
     result, report = converted(value)
     assert (result, report.changes) == (value, [])
-    assert [(f.code, f.path) for f in report.findings] == [("device-string", "device")]
+    assert [(f.code, f.path) for f in report.findings] == [("device-string", "trained_on")]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows can build one")

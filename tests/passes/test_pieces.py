@@ -30,18 +30,32 @@ def test_placeholders_and_meta_tensors():
 
 
 def test_one_ranks_dtensors():
-    from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     try:
         mesh, ways = init_device_mesh("cpu", (2,)), {"half": Shard(0), "all": Replicate()}
+        ways["summand"] = Partial()
         save(
             {k: DTensor.from_local(torch.ones(2), mesh, [way]) for k, way in ways.items()}, "in.pt"
         )
     finally:
         torch.distributed.destroy_process_group()
-    assert serious("in.pt") == [("one-rank", "blocker", "half"), ("one-rank", "warning", "all")]
+    assert serious("in.pt") == [("one-rank", "blocker", "half"), ("one-rank", "blocker", "summand")]
+    for options in ({}, {"state_dict": True}):
+        report = ckptconv.convert("in.pt", drop=["half", "summand"], verify=True, **options)
+        [whole] = torch.load(report.output).values()
+        assert type(whole) is torch.Tensor and whole.tolist() == [1, 1]
+
+
+def test_layers_that_are_given_their_weights_are_no_placeholders():
+    layer = {"linear.weight": [8], "product.weight": [0], "product.bias": [0]}
+    layer |= {"product.output_mask": [4]}
+    weights = {f"{n}.{name}": torch.rand(shape) for n in "01" for name, shape in layer.items()}
+    assert serious(save(weights, "in.pt")) == []
+    emptied = {k: torch.empty(0) if k.endswith("weight") else v for k, v in weights.items()}
+    assert len(serious(save(emptied, "in.pt"))) == 4
 
 
 def test_one_ranks_safetensors():
@@ -79,7 +93,8 @@ def test_a_part_that_is_named_so(names, is_part):
     for name in names:
         Path("model", name).parent.mkdir(parents=True, exist_ok=True)
         save({"w": torch.ones(2)}, Path("model", name))
-    assert serious(f"model/{names[0]}") == [("one-rank", "warning", ".")] * is_part
+    severity = "warning" if names[0] == "rank0.pt" else "blocker"
+    assert serious(f"model/{names[0]}") == [("one-rank", severity, ".")] * is_part
 
 
 def test_what_mps_cannot_hold():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import assert_bits, codes, load, save
+from support import assert_bits, codes, found_in, load, refused, save
 from torch import nn
 
 import ckptconv
@@ -28,7 +28,38 @@ def warned(report):
 def test_ids_and_times(values, dtype):
     ordinary = {"w": torch.randn(64).double() * 999, "mask": torch.ones(9, 9).triu() * -10_000}
     source = save({"a": torch.ones(3).double(), "t": values, **ordinary}, "in.pt")
-    assert warned(ckptconv.convert(source, dtype=dtype)) == [("large-integers", "t")]
+    if dtype is None:
+        assert found_in(refused(source), "blocker") == [("large-integers", "t")]
+    asked = ckptconv.convert(source, dtype=dtype or "float32")
+    assert warned(asked) == [("large-integers", "t")]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "code"),
+    [
+        ("timestamps", [0.001, 86_400.123, 31_536_000.456], "large-integers"),
+        ("user_ids", [3, 2**40 + 1], "large-integers"),
+        ("floor", [1e-100], "underflow"),
+        ("jitter", [[1e-60, 0], [0, 1e-60]], "underflow"),
+        ("eps", [1e-60, 1.0, 1.0], "underflow"),
+        ("weight", [1e-60, 0.5, 0.25], None),
+        ("bound", [1e15], None),
+        ("count", [123_456_789], None),
+        ("running_var", [3e7 + 0.1], None),
+        ("exp_avg_sq", [1e-90], None),
+    ],
+)
+def test_what_a_cast_may_not_destroy_unasked(name, values, code):
+    source = save({name: torch.tensor(values, dtype=torch.float64)}, "in.pt")
+    report = ckptconv.convert(source, best_effort=True)
+    assert codes(report, "blocker") == [code] * bool(code)
+    assert ckptconv.convert(source, dtype="float32").ready
+
+
+def test_rounding_the_smallest_weights_to_16_bits_is_quiet():
+    source = save({"weight": torch.randn(2000, 2000) * 0.002}, "in.pt")
+    report = ckptconv.convert(source, dtype="float16")
+    assert report.changes[0].underflow > 0 and report.findings == []
 
 
 def test_tables_keep_32_bits():

@@ -69,7 +69,7 @@ def test_classes_that_torch_has_lost():
     assert_bits(load(ckptconv.convert(source).output)(x, x, x)[0], model(x, x, x)[0])
     gone = ckptconv.check(renamed(nn.Tanh(), b"torch.nn.modules.activation", b"torch.legacy.nn"))
     assert codes(gone, "blocker") == ["old-layer"]
-    assert codes(ckptconv.check(renamed(nn.Tanh(), b"Tanh", b"Unheard")), "warning") == [
+    assert codes(ckptconv.check(renamed(nn.Tanh(), b"Tanh", b"Unheard")), "blocker") == [
         "old-layer"
     ]
 

@@ -272,7 +272,8 @@ def test_a_selection_that_would_load_differently_is_refused():
 def test_a_discarded_call_is_reported_and_left_out():
     call = pickle.dumps(Reduces(os.mkdir, ("marker",)), 2)[:-1]
     report = ckptconv.convert(pickle_zip("in.pt", call + b"0K\x07."))
-    assert {"discarded-call", "dangerous-import"} <= set(codes(report))
+    assert codes(report, "warning") == ["dangerous-import"] and not ckptconv.check("in.pt").ready
+    assert {change.kind for change in report.changes} == {"call"}
     assert load(report.output) == 7
     assert not os.path.exists("marker")
 

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ckptconv._cli import main
 from ckptconv._operations import steps
+from ckptconv._streaming import atomic
 
 POINT = sys.argv.pop(1)
 seen = set()
@@ -44,6 +45,19 @@ def replace(old, new, real=os.replace):
     reach(f"after-{what}")
 
 
+def move(old, new, real=shutil.move):
+    """A folder that is there already gets its new files one by one."""
+    is_new = old.parent.suffix == ".partial"
+    reach("before-output" if is_new else "")
+    real(old, new)
+    reach("filling" if is_new else "")
+
+
+def commit(staged, real=atomic.Staged.commit):
+    real(staged)
+    reach("after-output" if staged.final.is_dir() else "")
+
+
 def rmtree(path, real=shutil.rmtree, **options):
     reach("tidying")
     real(path, **options)
@@ -56,6 +70,6 @@ def shutdown(pool, *arguments, real=ThreadPoolExecutor.shutdown, **options):
 
 
 steps.write_sections, os.fsync, os.replace, shutil.rmtree = write_sections, fsync, replace, rmtree
-ThreadPoolExecutor.shutdown = shutdown
+ThreadPoolExecutor.shutdown, shutil.move, atomic.Staged.commit = shutdown, move, commit
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 main()

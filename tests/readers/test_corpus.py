@@ -204,7 +204,7 @@ def test_gives_what_the_manifest_expects(row, tmp_path):
     assert ckptconv.inspect(path).format == container
     before = ckptconv.check(path, target=target)
     assert before.convertible
-    if row["float64 storages"] != "0" or row["device tags"] not in ("cpu", "-"):
+    if row["float64 storages"] != "0" or row["device tags"] not in ("cpu", "mps", "mps:0", "-"):
         assert not before.ready
 
     output = tmp_path / "out"

@@ -291,7 +291,10 @@ def test_duplicate_member(name):
     named = members(SOURCE)
     with zipfile.ZipFile(write_zip(SOURCE, named), "a") as archive:
         archive.writestr(f"archive/{name}", named[name.lower()])
-    assert_all_refuse("damaged", f"two members named archive/{name}")
+    if name.islower():
+        assert_all_refuse("damaged", f"two members named archive/{name}")
+    else:
+        assert_all_refuse("unsupported", "differ only by letter case")
 
 
 def test_members_that_share_their_bytes():

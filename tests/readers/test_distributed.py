@@ -1,5 +1,6 @@
 """Distributed checkpoints, written by torch with every rank played in turn."""
 
+import contextlib
 import itertools
 import pickle
 from pathlib import Path
@@ -135,3 +136,14 @@ def test_a_ranks_own_metadata_must_not_be_missing():
     Path("step/__1_0.distcp").write_bytes(Path("step/__0_0.distcp").read_bytes())
     with pytest.raises(ckptconv.ReadError, match=r"__1\.metadata is missing"):
         ckptconv.check("step")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_flipped_bit_in_the_metadata_never_gives_a_smaller_checkpoint():
+    state = {"model": {"a": torch.ones(2), "b": torch.ones(3)}, "step": 4}
+    dcp.save(state, checkpoint_id="flipped", no_dist=True)
+    whole = Path("flipped/.metadata").read_bytes()
+    for at in range(len(whole)):
+        Path("flipped/.metadata").write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with contextlib.suppress(ckptconv.ReadError):
+            assert ckptconv.check("flipped").tensors == 2, at

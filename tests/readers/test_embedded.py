@@ -60,7 +60,7 @@ def test_at_any_depth_and_at_the_root():
 
 def test_a_device_that_is_the_whole_of_the_bytes():
     ckptconv.convert(save({"device": pickle.dumps(torch.device("cuda", 1))}, "in.pt"), "out.pt")
-    assert pickle.loads(load("out.pt")["device"]) == torch.device("cpu")
+    assert pickle.loads(load("out.pt")["device"]) == torch.device("mps")
 
 
 def test_other_bytes_and_numpy_data_stay_as_they_are():

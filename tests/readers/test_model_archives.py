@@ -1,14 +1,18 @@
 """Archives that come out as the archives that they were."""
 
+import contextlib
 import io
+import json
 import os
+import re
+import shutil
 import tarfile
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
-from support import assert_bits, codes, files_in, save, write_zip
+from support import assert_bits, codes, files_in, found_in, refused, save, write_model, write_zip
 
 import ckptconv
 
@@ -96,17 +100,13 @@ def test_checkpoints_are_converted_and_all_else_is_kept(name):
     assert ckptconv.convert(source, again).written and again.read_bytes() == output.read_bytes()
 
 
-def test_an_archive_of_one_checkpoint_is_unpacked_unless_asked():
+def test_an_archive_of_more_than_a_checkpoint_stays_whole_unless_asked():
     source = write_zip("net.zip", {"params.json": b"{}", "net.pt": saved()}, "")
-    report = ckptconv.convert(source)
-    assert (report.output, report.omitted, codes(report)) == (
-        "net.mps.pt",
-        ["params.json"],
-        ["part-of-model"],
-    )
-    assert report.findings[0].help.endswith("ckptconv convert net.zip -o net.mps.zip")
-    assert {change.path for change in ckptconv.convert(source, "net.mps.zip").changes} == {"w"}
+    assert {change.path for change in ckptconv.convert(source).changes} == {"w"}
     assert list(unpacked("net.mps.zip")) == ["params.json", "net.pt"]
+    report = ckptconv.convert(source, "net.pt")
+    assert (report.omitted, codes(report)) == (["params.json"], ["part-of-model"])
+    assert report.findings[0].help.endswith(": ckptconv convert net.zip")
 
 
 def test_nemo_is_whole_unless_its_weights_are_asked_for():
@@ -134,14 +134,44 @@ def test_a_failure_names_the_member_and_leaves_nothing(member, options, code):
     assert caught.value.code == code and files_in(".") == ["in.zip"]
 
 
-def test_what_an_archive_keeps_unchanged_is_named():
-    inner = write_zip("inner.zip", {"c.pt": saved()}, "").read_bytes()
-    named = {
-        "config.json": b'{"dtype": "float64"}',
-        "a.pt": saved(),
-        "b.pt": saved(),
-        "c.pt.zip": inner,
-    }
-    report = ckptconv.convert(write_zip("in.zip", named, ""))
-    assert codes(report) == ["not-converted", "config-dtype"]
-    assert unpacked(report.output)["config.json"][1] == named["config.json"]
+def test_a_config_in_an_archive_is_edited():
+    config = b'{"dtype": "float64", "device": "cuda:0", "name": "cuda"}'
+    source = write_zip("in.zip", {"m/config.json": config, "m/a.pt": saved()}, "")
+    edited = json.loads(unpacked(ckptconv.convert(source).output)["m/config.json"][1])
+    assert edited == {"dtype": "float32", "device": "mps", "name": "cuda"}
+
+
+def test_an_archive_inside_an_archive_must_be_ready_as_it_is():
+    ready = save({"w": torch.ones(2)}, "ready.pt").read_bytes()
+    inner = {"ready.zip": {"c.pt": ready}, "notes.zip": {"a.txt": b"", "b.txt": b""}}
+    inner["wide.zip"] = {"c.pt": saved()}
+    named = {name: write_zip(name, held, "").read_bytes() for name, held in inner.items()}
+    source = write_zip("in.zip", {"a.pt": saved(), **named}, "")
+    assert found_in(refused(source), "blocker") == [("not-converted", "wide.zip")]
+    output = unpacked(ckptconv.convert(source, drop="wide.zip").output)
+    assert output["ready.zip"][1] == named["ready.zip"] and "notes.zip" in output
+
+
+def test_names_keep_their_bytes_and_their_case():
+    """The zip command writes UTF-8 without saying so, and Windows its own code page."""
+    names = ["données.pt".encode(), "模型.pt".encode("gbk"), b"README.md", b"readme.md"]
+    stand_ins = [bytes([ord("w") + n]) * len(name) for n, name in enumerate(names)]
+    data = write_zip("in.zip", {name.decode(): saved() for name in stand_ins}, "").read_bytes()
+    for stand_in, name in zip(stand_ins, names, strict=True):
+        data = data.replace(stand_in, name)
+    Path("in.zip").write_bytes(data)
+    with zipfile.ZipFile(ckptconv.convert("in.zip").output) as archive:
+        assert [info.filename.encode("cp437") for info in archive.infolist()] == names
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+def test_damage_to_a_directory_never_gives_a_smaller_model(kind):
+    write_model("model", {"a.pt": saved(), "b.pt": saved(), "c.txt": b"text"})
+    whole = Path(shutil.make_archive("whole", kind, "model")).read_bytes()
+    starts = re.finditer(rb"\./[abc]\." if kind == "tar" else rb"PK(\x01\x02|\x05\x06)", whole)
+    for at in (start.start() + n for start in starts for n in range(0, 160, 1 + (kind == "tar"))):
+        if at < len(whole):
+            Path("in").write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+            with contextlib.suppress(ckptconv.ReadError):
+                report = ckptconv.check("in")
+                assert (report.source_format, report.tensors) == ("model", 2), at

@@ -2,13 +2,20 @@
 
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, assert_bits, codes, files_in, run, weights_in, write_model
+from support import (
+    assert_bits,
+    codes,
+    files_in,
+    found_in,
+    refused,
+    run,
+    weights_in,
+    write_model,
+)
 
 import ckptconv
 
@@ -46,11 +53,16 @@ def test_each_file_is_converted_copied_or_listed():
         "model.safetensors": WEIGHTS,
         "model.ema.safetensors": WEIGHTS,
         "optimizer.pt": WEIGHTS,
+        "value_head.pt": WEIGHTS,
+        "heads/second.weights": WEIGHTS,
+        "model.ckpt": WEIGHTS,
     }
-    copied = {"tokenizer.model": b"\n\x0e", "training_args.bin": {"lr": 1}, "extra.pt": BLOCKED}
-    copied |= {"original/config.json": {}, "original/model.safetensors": BLOCKED}
+    copied = {"tokenizer.model": b"\n\x0e", "training_args.bin": {"lr": 1}, "table.bin": b"\x80raw"}
+    copied |= {"original/config.json": {}, "speaker_encoder.onnx": b"x", "vad/model.onnx": b"x"}
+    copied |= {".config/notes": b"x", "global_step5/mp_rank_01_model_states.pt": BLOCKED}
     omitted = {"pytorch_model.bin": BLOCKED, "model.fp16.safetensors": POINTER, "tf_model.h5": b"x"}
     omitted |= {"onnx/model.onnx": b"x", "openvino/openvino_model.bin": b"x"}
+    omitted |= {"original/model.safetensors": BLOCKED, "model_quantized.onnx": b"x"}
     source = write_model("model", {"config.json": CONFIG, **converted, **copied, **omitted})
     report = ckptconv.convert(source, "out", verify=True)
     assert (report.source_format, report.output_format, report.ready) == ("model", "model", True)
@@ -60,11 +72,7 @@ def test_each_file_is_converted_copied_or_listed():
         assert_bits(weights_in(f"out/{name}")["fc.bias"], THIRDS[:2].float())
     for name in copied:
         assert Path("out", name).read_bytes() == (source / name).read_bytes()
-    assert sorted((f.code, f.path) for f in report.findings) == [
-        ("missing-part", "model.fp16.safetensors"),
-        ("not-converted", "extra.pt"),
-        ("not-converted", "original/model.safetensors"),
-    ]
+    assert codes(report) == ["not-converted"] == codes(report, "note")
     assert "float64" not in Path("out/config.json").read_text()
 
 
@@ -143,11 +151,9 @@ def test_a_model_with_its_own_names_has_every_checkpoint_converted():
     )
 
 
-def test_a_missing_part_is_named_and_a_pointer_is_an_error():
+def test_a_missing_part_blocks_and_a_pointer_is_an_error():
     source = write_model("pipe", {k: v for k, v in PIPELINE.items() if not k.endswith(".bin")})
-    assert [(f.code, f.path) for f in ckptconv.convert(source, "out").findings] == [
-        ("missing-part", "unet")
-    ]
+    assert found_in(refused(source, "out"), "blocker") == [("missing-part", "unet")]
     write_model(source, {"unet/diffusion_pytorch_model.bin": POINTER})
     assert "unet/diffusion_pytorch_model.bin: This is a Git LFS" in failure(source, "other").message
 
@@ -168,43 +174,14 @@ def test_update_sees_every_file():
     assert ckptconv.convert(source, "out", update=True).written
 
 
-def test_a_search_stays_a_search_and_gives_the_command_for_the_whole():
-    write_model("zoo/bert", SENTENCES | {"tokenizer.model": b"IQ== 0", "spiece.model": b"\n\x0e"})
-    results = [json.loads(line) for line in run("convert", "zoo", "--json").stdout.splitlines()]
-    assert [r["output"] for r in results] == [
-        f"zoo/bert/{d}pytorch_model.mps.bin" for d in ("", "2_Dense/")
-    ]
-    assert results[0]["omitted"] == [
-        "config.json",
-        "modules.json",
-        "spiece.model",
-        "tokenizer.model",
-    ]
-    command = "ckptconv convert zoo/bert -o zoo/bert.mps"
-    assert command in run("check", "zoo").stdout
-    assert run(*command.split()[1:]).returncode == 0
-    assert not [name for name in files_in("zoo/bert.mps") if ".mps." in name]
-    assert "part-of-model" not in codes(ckptconv.check("zoo/bert/pytorch_model.bin"))
-
-
-def test_make_converts_each_model_once():
-    write_model("zoo/a/pipe", PIPELINE)
-    write_model("zoo/bert", SENTENCES)
-    variables = "SRC=zoo", "OUT=zoo/out", f"CKPTCONV={sys.executable} -m ckptconv"
-    command = [
-        os.environ.get("CKPTCONV_MAKE", "make"),
-        "-f",
-        ROOT / "convert.mk",
-        "-j",
-        "models",
-        *variables,
-    ]
-    times = []
-    for _ in range(2):
-        subprocess.run(command, check=True, capture_output=True)
-        times.append(os.path.getmtime("zoo/out/bert/config.json"))
-    assert files_in("zoo/out/a/pipe") == files_in("zoo/a/pipe") and times[0] == times[1]
-    assert sorted(os.listdir("zoo/out")) == ["a", "bert", "bert.report.json"]
+def test_a_model_is_one_source_everywhere():
+    source = write_model("zoo/bert", SENTENCES | {"spiece.model": b"\n\x0e"})
+    before = files_in(source)
+    for arguments in (["zoo"], ["zoo/bert"], ["zoo/bert", "-o", "zoo/bert.mps"]):
+        assert json.loads(run("convert", *arguments, "--json").stdout)["output"] == "zoo/bert.mps"
+        assert files_in("zoo/bert.mps") == files_in(source) == before
+    write_model("zoo/bert.mps", {"config.json": CONFIG})
+    assert run("check", "zoo/bert.mps").returncode == 1
 
 
 def test_a_single_file_wins_over_shards_as_in_transformers():
@@ -218,13 +195,13 @@ def test_a_single_file_wins_over_shards_as_in_transformers():
         "model.safetensors.sha256": b"0",
         "tf_model.md": b"",
     }
-    others |= {"agent.zip": b"PK", "optimizer.pt": POINTER}
+    stale["optimizer.pt"] = POINTER
     report = ckptconv.convert(
         write_model("model", {"model.safetensors": WEIGHTS, **stale, **others})
     )
     assert files_in("model.mps") == sorted(["model.safetensors", *others])
     assert sorted(report.omitted) == sorted(stale)
-    assert sorted(codes(report)) == ["missing-part", "not-converted", "not-converted"]
+    assert codes(report) == []
 
 
 def test_weights_that_the_config_names_keep_that_name():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import assert_bits, codes, jit, load, plain_pickle, save
+from support import assert_bits, codes, jit, load, plain_pickle, refused, save
 
 import ckptconv
 
@@ -33,8 +33,11 @@ def test_bytes_after_safetensors(sharded):
     Path("model/model.safetensors.index.json").write_text(json.dumps(index))
     source = "model" if sharded else "model/a.safetensors"
     assert not ckptconv.check(source).ready
-    assert codes(ckptconv.convert(source, "out.safetensors")) == ["trailing-bytes"]
+    assert codes(ckptconv.convert(source, "out.safetensors")) == []
     assert_bits(load_file("out.safetensors")["w"], WEIGHT)
+    with open("model/a.safetensors", "ab") as file:
+        file.write(Path("out.safetensors").read_bytes())
+    assert codes(refused(source, "other.safetensors")) == ["trailing-bytes"]
 
 
 @pytest.mark.parametrize("head", [struct.pack("<3i", 4, 1, 3) + b"V 1", b"4\n1\n3\nV 1\n"])
@@ -79,6 +82,8 @@ def test_an_old_pickle_that_holds_a_zip_is_not_a_padded_zip(legacy):
 def test_a_second_stream_is_never_lost_in_silence():
     twice = save(WEIGHT.double(), "one.pt", legacy=True).read_bytes() * 2
     Path("two.pt").write_bytes(twice)
-    assert codes(ckptconv.convert("two.pt")) == ["trailing-bytes"]
-    report = ckptconv.convert(save({"held": twice}, "in.pt"))
-    assert codes(report) == ["unread-bytes"] and load(report.output)["held"] == twice
+    assert codes(refused("two.pt")) == ["trailing-bytes"]
+    source = save({"held": twice, "w": WEIGHT}, "in.pt")
+    assert codes(refused(source)) == ["unread-bytes"]
+    assert load(ckptconv.convert(source, best_effort=True).output)["held"] == twice
+    assert ckptconv.convert(source, state_dict=True).ready

@@ -176,7 +176,12 @@ def test_each_model_seed_is_understood(target):
     """Otherwise its mutations would stop at the door."""
     for seed in seeds_of(target):
         source = targets.SOURCES[target](seed, Path.cwd())
-        report = ckptconv.convert(source, dry_run=True, dequantize=target == "quantized")
+        report = ckptconv.convert(
+            source,
+            dry_run=True,
+            dequantize=target == "quantized",
+            best_effort=target == "distributed",
+        )
         assert {"dtype", "dequantize"} & {change.kind for change in report.changes}
 
 

@@ -35,13 +35,13 @@ def refusal(source):
 def test_device_with_a_huge_index(index):
     source = source_of("pickle", pickle.dumps(Reduces(torch.device, ("cuda", index)), 2))
     ckptconv.convert(source, "out.pt")
-    assert load("out.pt") == torch.device("cpu")
+    assert load("out.pt") == torch.device("mps")
 
 
 def test_script_device_with_a_huge_index():
     source = source_of("script", b'x = torch.device("cuda", %#x)\n' % TOO_LONG_FOR_STR)
     ckptconv.convert(source, "out.pt")
-    assert members("out.pt")["code/__torch__.py"] == b'x = torch.device("cpu")\n'
+    assert members("out.pt")["code/__torch__.py"] == b'x = torch.device("mps:0")\n'
 
 
 def test_member_name_that_outgrows_its_length_field():
@@ -102,4 +102,4 @@ class FiveSlots:
 
 def test_a_state_of_five_items_is_not_taken_for_an_old_variable():
     state = load(ckptconv.convert(save(FiveSlots(), "in.pt")).output).state
-    assert (state[3].type, state[4].dtype) == ("cpu", torch.float32)
+    assert (state[3].type, state[4].dtype) == ("mps", torch.float32)

@@ -151,8 +151,8 @@ def test_a_signal_leaves_one_whole_output(paused, command, number, point):
     if number != signal.SIGKILL:
         assert temporaries() == []
     if (command, number, point) == (FOLDER, signal.SIGKILL, "before-output"):
-        # Between the two renames the earlier folder is whole, under another name.
-        assert not os.path.exists("out")
+        # Before the new files move in, the earlier ones are whole, in another folder.
+        assert not os.listdir("out")
         assert [contents(path) for path in Path().glob("out.*.replaced")] == [before]
     else:
         assert contents("out") == (after if point == "after-output" else before)
@@ -221,9 +221,25 @@ def test_everything_is_synced_before_it_replaces_anything(command, monkeypatch):
         replace(old, new)
 
     monkeypatch.setattr(os, "fsync", recording)
+
+    def moving(old, new):
+        (checking if old.parent.suffix == ".partial" else os.rename)(old, new)
+
     monkeypatch.setattr(os, "replace", checking)
+    monkeypatch.setattr(shutil, "move", moving)
     convert(command)
-    assert checked == ["out.report.json", "out"]
+    assert checked[0] == "out.report.json"
+    assert sorted(checked[1:]) == (files_in("out") if command is FOLDER else ["out"])
+
+
+@signals
+def test_a_signal_while_a_folder_is_filled(paused, number):
+    before, after = before_and_after(FOLDER)
+    stop(paused("filling", *FOLDER), number)
+    if number != signal.SIGKILL:
+        assert (contents("out"), temporaries()) == (before, [])
+    convert(FOLDER)  # needs no --force
+    assert contents("out") == after
 
 
 def failing(number):

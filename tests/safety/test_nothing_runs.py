@@ -189,7 +189,8 @@ def test_no_way_of_calling_runs_anything_under_any_command():
         pickle_zip(name, data)
     commands = [command for name in CALLS for command in every_command(name)[:5]]
     for command, result in zip(commands, audited(commands), strict=True):
-        assert result["code"] == 0, (command, result["printed"])
+        allowed = (0, 1) if command[0] == "check" else (0,)
+        assert result["code"] in allowed, (command, result["printed"])
 
 
 def test_only_verify_imports_torch():
@@ -201,7 +202,8 @@ def test_only_verify_imports_torch():
 
 
 def test_the_output_keeps_the_calls_and_the_report_says_so():
-    report = ckptconv.convert(save(ARMED, "a.pt"))
+    report = ckptconv.convert(save(ARMED, "a.pt"), best_effort=True)
+    assert not report.ready
     assert {"builtins.eval", f"{os.system.__module__}.system"} <= set(report.imports)
     assert not report.weights_only
     flat = ckptconv.convert("a.pt", state_dict=True)

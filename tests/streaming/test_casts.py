@@ -84,11 +84,12 @@ def test_overflow_policies(policy, target):
 
 
 @pytest.mark.parametrize("size", [3, 300_000])
-def test_underflow_is_a_warning(size):
+def test_underflow_is_counted_and_blocks_when_nothing_is_left(size):
     values = torch.ones(size, dtype=torch.float64)
     values[:3] = torch.tensor([1e-300, 0, -1e-60], dtype=torch.float64)
-    report = ckptconv.convert(save({"a": values}, "in.pt"))
-    assert (codes(report, "warning"), report.changes[0].underflow) == (["underflow"], 2)
+    report = ckptconv.convert(save({"a": values}, "in.pt"), best_effort=True)
+    assert (codes(report), report.changes[0].underflow) == (["underflow"] * (size == 3), 2)
+    assert report.ready == (size > 3)
 
 
 def test_statistics_cover_only_what_each_tensor_spans():

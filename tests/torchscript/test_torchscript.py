@@ -11,7 +11,19 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from support import ROOT, assert_bits, codes, jit, load, members, run, save, write_zip
+from support import (
+    ROOT,
+    assert_bits,
+    codes,
+    jit,
+    load,
+    members,
+    printed_code,
+    refused,
+    run,
+    save,
+    write_zip,
+)
 from torch import Tensor, nn
 
 import ckptconv
@@ -104,16 +116,16 @@ def test_the_cpu_target_keeps_float64(kind):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_dtype_option_reaches_the_code(dtype):
     scripted("return x.float() @ self.w + x.double()", w=torch.eye(2))
-    ckptconv.convert("in.pt", "out.pt", dtype=dtype)
+    ckptconv.convert("in.pt", "out.pt", dtype=dtype, best_effort=True)
     assert_bits(jit.load("out.pt")(torch.ones(2)), torch.full((2,), 2.0, dtype=dtype))
 
 
-def test_narrowing_a_deliberate_float32_step_is_a_warning():
+def test_narrowing_a_deliberate_float32_step_blocks():
     module = scripted("h = x.float()\nreturn (h * torch.rsqrt(h.pow(2).mean())).to(x.dtype)")
-    [finding] = ckptconv.convert("in.pt", "out.pt", dtype="float16").findings
+    [finding] = ckptconv.convert("in.pt", "out.pt", dtype="float16", best_effort=True).findings
     x = torch.full((2,), 300.0).half()
     assert (module(x).tolist(), jit.load("out.pt")(x).tolist()) == ([1, 1], [0, 0])
-    assert (finding.code, finding.severity) == ("script-precision", "warning")
+    assert (finding.code, finding.severity) == ("script-precision", "blocker")
     assert "torch.to(x, 6" in line_at("in.pt", finding.path)
 
 
@@ -136,13 +148,13 @@ def test_a_traced_float64_extreme_is_a_blocker():
 @pytest.mark.parametrize(
     ("expression", "dtype", "severities"),
     [
-        ("x.double().clamp(min=1e-300)", None, ["warning"]),
-        ("x.double() * self.limits[0]", None, ["warning", "blocker"]),
+        ("x.double().clamp(min=1e-300)", None, ["blocker"]),
+        ("x.double() * self.limits[0]", None, ["blocker", "blocker"]),
         ("x.clamp(max=1e300)", None, ["warning"]),
         ("x.double().clamp(1e-30, 3e38), '1e300', x * 0.0, float('inf')", None, []),
         ("x.double().clamp(min=-1e9)", "float16", ["blocker"]),
         ("x.double().clamp(min=-1e9)", "bfloat16", []),
-        ("x.double().clamp(1e-12, 65504.0)", "float16", ["warning"]),
+        ("x.double().clamp(1e-12, 65504.0)", "float16", ["blocker"]),
     ],
 )
 def test_floats_out_of_the_new_range(expression, dtype, severities):
@@ -228,12 +240,12 @@ def test_other_numbers_and_strings_are_left_alone(body):
         ("x.to('cuda:1')", ""),
         ("x.to(torch.device('cuda', 1))", ""),
         ("x.cuda()", ""),
-        ("torch.ones(2, device='mps')", ""),
+        ("torch.ones(2, device='xpu')", ""),
         ("x.to(self.device)", ""),
         ("x.to(device)", ", n: int = 7, device: torch.device = torch.device('cuda:0')"),
     ],
 )
-def test_devices_become_the_cpu(expression, parameters, target):
+def test_devices_become_the_target(expression, parameters, target):
     scripted(
         f"return {expression}",
         parameters,
@@ -241,12 +253,13 @@ def test_devices_become_the_cpu(expression, parameters, target):
     )
     assert not ckptconv.check("in.pt", target=target).ready
     report = ckptconv.convert("in.pt", "out.pt", target=target)
-    assert_bits(jit.load("out.pt")(torch.ones(2)), torch.ones(2))
+    assert_bits(ckptconv.load("out.pt", "cpu", weights_only=False)(torch.ones(2)), torch.ones(2))
+    module = jit.load("out.pt")
+    assert target in (f"{module.code}{module.forward.schema}{module.device}")
     [change] = report.changes
     if change.kind == "code":
-        assert re.search("cuda|mps", line_at("in.pt", change.path))
-    noted = target == "mps" and change.kind == "code"
-    assert codes(report) == ["script-device"] * noted
+        assert re.search("cuda|xpu", line_at("in.pt", change.path))
+    assert codes(report) == [] and ckptconv.check("out.pt", target=target).ready
 
 
 def test_storages_saved_on_a_gpu_load_without_one():
@@ -261,7 +274,9 @@ def test_storages_saved_on_a_gpu_load_without_one():
     }
     write_zip("in.pt", named, compression=zipfile.ZIP_DEFLATED)
     ckptconv.convert("in.pt", "out.pt")
-    torch.testing.assert_close(jit.load("out.pt")(x), module(x).float())
+    assert {weight.device.type for weight in jit.load("out.pt").parameters()} == {"cpu"}
+    on_the_cpu = ckptconv.load("out.pt", "cpu", weights_only=False)
+    torch.testing.assert_close(on_the_cpu(x), module(x).float())
 
 
 @pytest.mark.parametrize(
@@ -357,11 +372,11 @@ def test_edits_count_bytes_not_characters():
     )
 
 
-def test_extra_files_survive_and_mobile_bytecode_is_left_out():
+def test_extra_files_survive_and_mobile_bytecode_is_left_out_if_asked():
     module = scripted("return x.double()")
     module._save_for_lite_interpreter("in.pt", _extra_files={"labels.txt": "cat 7"})
-    report = ckptconv.convert("in.pt", "out.pt")
-    assert ("bytecode.pkl" in report.omitted, codes(report)) == (True, ["mobile-bytecode"])
+    assert codes(refused("in.pt", "out.pt")) == ["mobile-bytecode"]
+    assert "bytecode.pkl" in ckptconv.convert("in.pt", "out.pt", format="pt").omitted
     extra = {"labels.txt": ""}
     assert jit.load("out.pt", _extra_files=extra)(torch.ones(1)).dtype is torch.float32
     assert extra == {"labels.txt": b"cat 7"}
@@ -464,3 +479,44 @@ def test_the_signature_table_is_that_of_the_pinned_torch():
         pytest.skip(f"the table is made from torch {pinned}")
     script = runpy.run_path(str(ROOT / "scripts/make_signatures.py"))
     assert json.loads(script["TABLE"].read_text()) == script["signatures"]()
+
+
+def test_a_mobile_file_that_needs_nothing_is_copied():
+    scripted("return x * self.w", w=torch.ones(2))._save_for_lite_interpreter("in.ptl")
+    report = ckptconv.convert("in.ptl", verify=True)
+    assert report.ready and Path(report.output).read_bytes() == Path("in.ptl").read_bytes()
+
+
+def test_new_tensors_follow_the_dtype_without_a_blocker():
+    scripted("return x + torch.zeros([2], dtype=torch.float32)")
+    ckptconv.convert("in.pt", "out.pt", dtype="float16")
+    assert jit.load("out.pt")(torch.ones(2).half()).dtype is torch.float16
+
+
+@pytest.mark.parametrize(
+    ("line", "imports"),
+    [
+        ("y = ops.torchvision.nms(x, x, 0.5)", ["torchvision"]),
+        ("y = ops.image.decode_png(x, 0)", ["torchvision"]),
+        ('y = torch.add(self.ops.a.b(x), ops.prim.dtype("ops.a.b("))', []),
+    ],
+)
+def test_another_packages_operators_are_imported(line, imports):
+    with_code(line)
+    first = printed_code("in.pt").splitlines()[0]
+    assert first.split(", ")[1:] == imports
+    assert set(imports) <= set(ckptconv.check("in.pt").imports)
+
+
+@pytest.mark.parametrize("operator", ["torch.cudnn_convolution_relu", "torch._cudnn_rnn"])
+def test_operators_of_cudnn_block(operator):
+    with_code(f"y = {operator}(x, x)")
+    assert codes(refused("in.pt")) == ["script-operator"]
+
+
+def test_a_trace_that_moves_both_lengths_and_data_to_the_cpu_blocks():
+    def packed(x, lengths):
+        return nn.utils.rnn.pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False).data
+
+    jit.save(jit.trace(packed, (torch.rand(3, 2, 1), torch.tensor([2, 3]))), "in.pt")
+    assert set(codes(refused("in.pt"), "blocker")) == {"fixed-device"}

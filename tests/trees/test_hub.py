@@ -43,6 +43,7 @@ class Hub(BaseHTTPRequestHandler):
         elif rest[0] == "revision":
             self.answer(200, json.dumps({"id": f"me/{name}", "sha": COMMIT}).encode())
         elif rest[0] == "tree":
+            self.server.may_list.wait()
             sizes = {n: os.path.getsize(f"served/{n}") for n in files_in("served")}
             rows = [
                 {"type": "file", "path": n, "size": size, "oid": "0"} for n, size in sizes.items()
@@ -58,7 +59,7 @@ class Hub(BaseHTTPRequestHandler):
     def file(self, name):
         data = Path("served", name).read_bytes()
         headers = {"X_Repo_Commit": COMMIT, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'}
-        if span := self.headers.get("Range"):
+        if span := self.server.has_ranges and self.headers.get("Range"):
             first, last = span.removeprefix("bytes=").split("-")
             data = data[int(first) : int(last) + 1 if last else None]
         if self.command == "GET":
@@ -77,13 +78,16 @@ def hub(tmp_path, monkeypatch):
         "served", files | {"pytorch_model.fp16.bin": {"w": torch.ones(1)}, "tf_model.h5": b"x"}
     )
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.sent, server.drops = [], lambda _: False
+    server.sent, server.drops, server.has_ranges = [], lambda _: False, True
+    server.may_list = threading.Event()
+    server.may_list.set()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("HF_TOKEN", raising=False)
     yield server
+    server.may_list.set()
     server.shutdown()
     server.server_close()
 
@@ -159,3 +163,26 @@ assert "huggingface_hub" not in sys.modules
 print(len(ckptconv.load("hf://me/net", "cpu")))"""
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("60\n", "")
+
+
+def test_a_listing_that_stalls_ends(hub):
+    hub.may_list.clear()
+    program = """import ckptconv._trees.hub_client as client, ckptconv._cli as cli
+client._SECONDS = 1
+cli.main()"""
+    command = [sys.executable, "-c", program, "check", "hf://me/net", "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert json.loads(result.stdout)["error"]["code"] == "network"
+
+
+def test_a_mirror_without_ranges_is_read_through_the_cache(hub):
+    hub.has_ranges = False
+    result = run("check", "hf://me/net/pytorch_model.bin")
+    assert result.returncode == 1 and "does not send a range" in result.stderr
+    assert list(Path("cache").rglob("pytorch_model.bin"))
+
+
+def test_an_offline_snapshot_without_its_config_blocks(hub):
+    result_of("convert", "hf://me/net/pytorch_model.bin")
+    report = result_of("convert", "hf://me/net", HF_HUB_OFFLINE="1")
+    assert (report["written"], report["findings"][0]["path"]) == (False, "config.json")

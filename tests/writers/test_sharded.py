@@ -152,7 +152,7 @@ def test_a_model_in_one_file_is_told_of_its_config(config, warned):
     source = save({"w": torch.ones(1).double()}, "pytorch_model.bin")
     for report in (ckptconv.check(source), ckptconv.convert(source)):
         found = [(f.code, f.path) for f in report.findings]
-        assert found == [("config-dtype", "config.json:dtype")] * warned
+        assert found == [("part-of-model", ".")] * warned
     assert Path("config.json").read_text() == config
 
 
@@ -187,7 +187,7 @@ def test_other_files_are_copied_but_not_litter_or_other_weights():
     make_model("safetensors")
     copied = {"tokenizer.json": b"{}", "pooling/config.json": b"[]", "LICENSE": b""}
     copied[".gitattributes"] = b"*.bin filter=lfs"
-    litter = dict.fromkeys((".DS_Store", "._config.json", ".git/HEAD", ".cache/lock"), b"x")
+    litter = dict.fromkeys((".DS_Store", "._config.json", ".git/HEAD", ".hg/store"), b"x")
     stale = dict.fromkeys(("pytorch_model.bin", "model.fp16.safetensors"), b"x")
     expected = sorted([*files_in("model"), *copied])
     for name, data in (copied | litter | stale).items():
@@ -196,7 +196,7 @@ def test_other_files_are_copied_but_not_litter_or_other_weights():
     report = ckptconv.convert("model", "out")
     assert files_in("out") == expected
     assert {name: Path("out", name).read_bytes() for name in copied} == copied
-    assert sorted(report.omitted) == sorted(stale)
+    assert sorted(report.omitted) == sorted([*stale, ".DS_Store", "._config.json", ".git/", ".hg/"])
 
 
 def test_folder_with_both_kinds_gives_the_safetensors():
@@ -235,8 +235,7 @@ def make_snapshot(kind):
 def test_hub_cache_links_become_files(kind):
     snapshot, weights = make_snapshot(kind)
     before = {name: Path("hub", name).read_bytes() for name in files_in("hub")}
-    with pytest.raises(ckptconv.OptionError, match="-o"):
-        ckptconv.convert(snapshot)
+    assert Path(ckptconv.convert(snapshot).output).parent == Path()
     for number, source in enumerate((snapshot, snapshot / INDEXES[kind])):
         output = Path(f"out{number}")
         ckptconv.convert(source, output)
@@ -256,8 +255,7 @@ def test_links_to_other_places_are_not_copied():
     for name, target in links.items():
         os.symlink(target, f"model/{name}")
     report = ckptconv.convert("model", "out")
-    assert report.omitted == [f.path for f in report.findings if f.code == "link-left-out"]
-    assert report.omitted == list(links)
+    assert (report.omitted, report.findings) == (list(links), [])
     assert files_in("out") == expected
 
 

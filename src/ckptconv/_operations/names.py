@@ -8,7 +8,7 @@ from pathlib import Path
 from .._errors import bad_option
 from .._options import Options
 from .._readers import OWN_SUFFIXES, SUFFIXES
-from .._tables.formats import FOREIGN_SUFFIXES, Format
+from .._tables.formats import FOREIGN_SUFFIXES, PICKLE, Format
 from .._tables.libraries import MEMBER_SUFFIXES, archive_kind, archive_suffix
 from .._trees.source import Source
 from .._writers import PT, WRITERS
@@ -42,12 +42,14 @@ def _split(name: str) -> tuple[str, str]:
     return (stem, suffix) if is_known or (suffix[1:2].isalpha() and not is_packed) else (name, "")
 
 
-def _file_suffix(old: str, writer: Writer | None, options: Options) -> str:
+def _file_suffix(old: str, kind: Format, writer: Writer | None, options: Options) -> str:
     if writer is not None and writer.suffix:
         return writer.suffix
-    becomes_zip = options.format == PT.flag or options.state_dict
+    if options.format == PT.flag or options.state_dict:
+        return old if old.lower().endswith(TORCH_SUFFIXES) else ".pt"
     misleads = old.lower() in ("", ".nemo", ".mar", *BY_SUFFIX, *OWN_SUFFIXES)
-    return ".pt" if misleads or (becomes_zip and not old.lower().endswith(TORCH_SUFFIXES)) else old
+    misleads |= kind.in_archive and old.lower() == ".tar"
+    return (".pkl" if kind is PICKLE else ".pt") if misleads else old
 
 
 def default_name(
@@ -63,7 +65,7 @@ def default_name(
         return path.name.removesuffix(suffix), suffix
     stem, suffix = _split(path.name)
     is_folder = writer is not None and writer.format.is_folder
-    return stem, "" if is_folder else _file_suffix(suffix, writer, options)
+    return stem, "" if is_folder else _file_suffix(suffix, kind, writer, options)
 
 
 def default_path(source: Source, name: tuple[str, str], target: str, out_dir: Path | None) -> Path:

@@ -48,3 +48,8 @@ def move_tensors(conversion: Conversion) -> None:
 
 def is_home(conversion: Conversion, device: str) -> bool:
     return device in (conversion.home, f"{conversion.home}:0")
+
+
+def home_in_script(conversion: Conversion) -> str:
+    """For a device with no index, TorchScript asks the backend, which a rehearsal lacks."""
+    return "mps:0" if conversion.home == "mps" else conversion.home

@@ -16,7 +16,7 @@ from .._pickles.nodes import Call, Tuple, text_of
 from .._streaming.blobs import NO_DATA
 from .._tables.devices import GPU, means_device
 from .conversion import Conversion
-from .devices import is_home
+from .devices import home_in_script, is_home
 from .values import Values
 
 _CUDA_TYPE = re.compile(r"torch\.cuda\.\w+(Tensor|Storage)")
@@ -38,7 +38,7 @@ def _strings(conversion: Conversion, values: Values) -> Iterator[tuple[Site, str
 
 
 def _move(conversion: Conversion, values: Values, site: Site, old: str) -> None:
-    home = conversion.home
+    home = home_in_script(conversion) if conversion.checkpoint.format.has_code else conversion.home
     new = Call(site.node.func, Tuple([home])) if type(site.node) is Call else home
     values.replace(site, "device", old, home, new)
 

@@ -10,7 +10,7 @@ from .._checkpoint.checkpoint import Checkpoint
 from .._streaming.blobs import Blob
 from .._torchscript.literals import Literal, Literals, Scanner, is_accelerator_name
 from .conversion import Conversion
-from .devices import is_home
+from .devices import home_in_script, is_home
 from .remembered import cpu_moves
 
 # An integer or string in an attribute: its key as in Literals.attributes, its path and its value.
@@ -75,7 +75,7 @@ class _Script:
         return edits
 
     def device_edits(self, found: Literals) -> list[_Edit]:
-        conversion, edits = self._conversion, []
+        conversion, home, edits = self._conversion, home_in_script(self._conversion), []
         named = [literal for literal in found.devices if literal.value != "meta"]
         cpus = [literal for literal in named if str(literal.value).startswith("cpu")]
         gpus = [literal for literal in named if not str(literal.value).startswith("cpu")]
@@ -83,13 +83,13 @@ class _Script:
         moved = [literal for literal in gpus if not is_home(conversion, str(literal.value))]
         moved += [literal for literal in cpus if cpu_moves(conversion, self._where(literal))]
         for literal in moved:
-            edits.append((literal, f'"{conversion.home}"'))
-            conversion.change("code", self._where(literal), str(literal.value), conversion.home)
+            edits.append((literal, f'"{home}"'))
+            conversion.change("code", self._where(literal), str(literal.value), home)
         for call in found.cuda_calls if not conversion.home.startswith("cuda") else ():
             edits.append((call, "torch.to"))
-            device = f', torch.device("{conversion.home}"))'
+            device = f', torch.device("{home}"))'
             edits.append((call._replace(start=int(call.value) - 1, end=int(call.value)), device))
-            conversion.change("code", self._where(call), "cuda()", f"to({conversion.home})")
+            conversion.change("code", self._where(call), "cuda()", f"to({home})")
         if conversion.home != "cpu" and not conversion.names_gpu:
             self._check_lengths(cpus)
         return edits

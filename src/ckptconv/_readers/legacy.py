@@ -13,7 +13,7 @@ from .._pickles.emitter import POP, text
 from .._pickles.nodes import Node, Tuple, text_of
 from .._streaming.blobs import NO_DATA, Blob
 from .._streaming.inflate import GZIP_MAGIC
-from .._tables.formats import LEGACY, PICKLE
+from .._tables.formats import LEGACY, PICKLE, Format
 from .._trees import zip
 from .._trees.source import Input
 from . import foreign
@@ -102,4 +102,9 @@ def _resolve(identifier: Node, table: StorageTable) -> Node:
     return window(storage, view[1], view[2])
 
 
-READER = Reader(lambda _: True, _read)
+def _sniff(found: Input, _: object) -> Format:
+    spellings = (MAGIC.to_bytes(10, "little"), b"L%d" % MAGIC)
+    return LEGACY if any(spelling in found.head[:32] for spelling in spellings) else PICKLE
+
+
+READER = Reader(lambda _: True, _read, _sniff)

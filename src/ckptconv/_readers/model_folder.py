@@ -196,7 +196,21 @@ class _Folder:
         elif re.fullmatch(libraries.DISTRIBUTED_STATE, name):
             model.files[name] = blob
         else:
+            self._add_readable(name, blob)
+
+    def _add_readable(self, name: str, blob: Blob) -> None:
+        """Beside sound weights, a file that cannot be read is one that the user may do without."""
+        model = self._model
+        try:
             parts.add_file(model, name, blob, self._context)
+        except ReadError as error:
+            if not self._main_family() or error.code not in parts.UNREADABLE:
+                raise
+            if layout.is_named_as_a_copy(name, self._named):
+                model.left_out.append(name)
+            else:
+                model.files[name] = blob
+                model.remarks.append(Remark("not-converted", name, error.message))
 
     def _may_follow(self, entry: Entry, blob: Blob) -> bool:
         """What is plainly a checkpoint or a model's config is no private file."""

@@ -17,7 +17,7 @@ _SUFFIXES = (*formats.SUFFIXES, *libraries.MEMBER_SUFFIXES)
 _TORCH = rb"PK\x03\x04.{26}[^/]+/data\.pkl|\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46"
 _SAFETENSORS = rb'.{4}\0\0\0\0\{"'
 _POINTER = b"version https://git-lfs"
-_NOT_OURS = ("not-a-checkpoint", "damaged", "truncated", "unsupported")
+UNREADABLE = ("not-a-checkpoint", "damaged", "truncated", "unsupported")
 
 
 @contextmanager
@@ -80,7 +80,7 @@ def _part_or_none(blob: Blob, name: str, context: Context) -> Part | None:
         is_sure = is_named_as_checkpoint(name) and not name.lower().endswith(
             libraries.VAGUE_SUFFIXES
         )
-        if is_sure or is_pointer(blob) or error.code not in _NOT_OURS:
+        if is_sure or is_pointer(blob) or error.code not in UNREADABLE:
             raise
         head = blob.read(0, 4096)
         if error.code != "not-a-checkpoint" and re.search(_TORCH + b"|torch", head, re.DOTALL):

@@ -16,6 +16,7 @@ from .stage import Call, Stage, ThreadState
 _COPIES = ("copy_", "_foreach_copy_", "set_", "resize_as_")
 _INDEXERS = ("index.Tensor", "index_put", "_index_put_impl_", "_unsafe_index")
 _ORDINARY = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool}
+_MPS_DEVICES = (torch.device("mps"), torch.device("mps", 0))
 _described: dict[Any, Operator] = {}
 
 
@@ -46,6 +47,8 @@ class Operators(internals.DispatchMode):
         inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
         marks = [mark_of(tensor) for tensor in inputs]
         is_settled = len(marks) > marks.count(UNSETTLED)
+        if self._state.is_scripted and kwargs.get("device") in _MPS_DEVICES:  # as its code says
+            kwargs, marks = {**kwargs, "device": torch.device("cpu")}, [MPS]
         if MPS in marks or (call is not None and call.on_mps and not is_settled):
             where: Mark = MPS
             self._check_kernel(op, args, inputs, call)

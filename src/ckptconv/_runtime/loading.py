@@ -79,9 +79,9 @@ def torch_load(file: Any, output: OutputFile, device: torch.device, weights_only
     """Each storage is already tagged with its device, so there is no map_location."""
     if output.format and output.format.has_code:
         return _script_loader()(file, map_location=device)
-    encoding = "latin1" if output.from_python_2 else "utf-8"
+    options: dict[str, Any] = {"encoding": "latin1"} if output.from_python_2 else {}
     try:
-        return torch.load(file, weights_only=weights_only, encoding=encoding)
+        return torch.load(file, weights_only=weights_only, **options)
     except (ImportError, AttributeError) as error:
         raise ReadError(
             "missing-code",

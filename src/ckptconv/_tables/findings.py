@@ -96,7 +96,7 @@ FINDINGS = {
     ),
     "trailing-bytes": Usual(BLOCKER, "Save each checkpoint to its own file.", ("best-effort",)),
     "not-converted": Usual(
-        BLOCKER, "Convert it by itself, and put the result in its place.", ("drop",), varies=True
+        BLOCKER, "Put a sound, converted copy in its place.", ("drop",), varies=True
     ),
     "missing-part": Usual(BLOCKER, "Download or copy the model again, whole.", varies=True),
     "float8-widened": Usual(WARNING, "Check that the model still fits in your memory."),
