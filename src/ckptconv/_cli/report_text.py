@@ -23,7 +23,7 @@ _IN_THE_CODE = (
     "arrays are float64 unless told otherwise). To find the line, run `ckptconv rehearse SCRIPT`."
 )
 _ONLY_OLD = "That is only because of its age: converting gives a file that loads by default."
-_ARRAYS = " If its numpy arrays are the weights, --format safetensors takes them."
+_ARRAYS = " If its numpy arrays are the weights, --state-dict takes them."
 _ALWAYS_THERE = ("torch.", "numpy.", "builtins.", "collections.", "copyreg.", "pathlib.")
 
 
@@ -59,14 +59,14 @@ def _changes(changes: list[Change]) -> Iterator[Line]:
 def _risk(report: Report) -> Iterator[Line]:
     """The model's own code is what people lack, so it is named first."""
     names = sorted(report.imports, key=lambda name: name.startswith(_ALWAYS_THERE))
-    imports = f" imports {some(names, 2)} and" if names else ""
+    imports = f" (it imports {some(names, 2)})" if names else ""
     is_one_file = report.source_format not in (MODEL_FOLDER.name, SHARDED_PT.name)
     needs_code = names and not names[0].startswith(_ALWAYS_THERE)
-    instead = "; --format safetensors takes the weights alone"
+    instead = "; --state-dict takes the weights alone"
     instead = instead if needs_code and report.tensors and is_one_file else ""
     if not report.weights_only:
-        trust = "can run code, so do that only if you trust its source"
-        yield Line(f"Loading it{imports} {trust}{instead}.", wrap=0)
+        trust = "so do that only if you trust its source"
+        yield Line(f"Loading it can run code{imports}, {trust}{instead}.", wrap=0)
 
 
 def _nothing_to_fix(report: Report) -> Iterator[Line]:

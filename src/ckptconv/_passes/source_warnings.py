@@ -14,7 +14,7 @@ from .._tables.findings import WARNING
 from .conversion import Conversion
 
 _SLOTS = ("steps", "func", "args", "kwargs", "hooks", "quantizer", "inner", "cls", "state", "top")
-_IF_TRUSTED = "Unless you trust this file, take only its weights: use --format safetensors."
+_IF_TRUSTED = "Unless you trust this file, take only its weights: use --state-dict."
 
 
 def survey_source(conversion: Conversion) -> None:
