@@ -203,3 +203,10 @@ def test_a_flag_that_would_be_refused_is_not_advised():
     for command in ("convert", "check"):
         code, text = called(command, save(packed, "in.pt"))
         assert code == 1 and "--" not in text and "ckptconv convert" not in text
+
+
+def test_advice_from_inside_the_hubs_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(READY["in the Hub's cache"]())
+    [command] = advice_in(called("check", ".")[1], [])
+    follow(command)

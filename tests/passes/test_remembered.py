@@ -2,12 +2,23 @@
 
 import enum
 import io
+import shutil
 from argparse import Namespace
 
 import numpy as np
 import pytest
 import torch
-from support import codes, jit, load, plain_pickle, printed_code, refused, result_of, save
+from support import (
+    codes,
+    jit,
+    load,
+    plain_pickle,
+    printed_code,
+    refused,
+    result_of,
+    save,
+    write_model,
+)
 from torch import nn
 
 import ckptconv
@@ -80,7 +91,7 @@ def test_beside_a_gpu_the_cpu_was_meant(gpu_in, cpu, write):
 
 def test_only_names_that_mean_a_device_are_rewritten():
     moved = {"device": "cuda", "gpuDevice": "cuda:1", "map_location": "cuda", "devices": ["cuda:0"]}
-    moved["hf_device_map"] = {"layers.0": "cuda:0"}
+    moved |= {"hf_device_map": {"layers.0": "cuda:0"}, "classifier_device": "cuda:0"}
     kept = {"labels": ["cuda"], "trained_on": "cuda:0", "supported_devices": ["cuda"], "cuda": 1}
     result = load(ckptconv.convert(save(Namespace(**moved, **kept), "in.pt")).output)
     assert "cuda" not in str([getattr(result, name) for name in moved])
@@ -145,3 +156,19 @@ def test_a_modules_own_numpy_array_is_cast(protocol):
 def test_what_a_module_remembers_and_cannot_be_moved_blocks(attributes, code):
     assert codes(refused(save(Net(**attributes), "in.pt"))) == [code]
     assert ckptconv.convert(save(attributes, "data.pt")).ready
+
+
+def test_arrays_in_a_modules_lists_and_dicts_are_cast():
+    source = save(Net(stats={"mean": [np.ones(2)]}, args=Namespace(grid=np.ones(2))), "in.pt")
+    result = load(ckptconv.convert(source).output)
+    assert (result.stats["mean"][0].dtype, result.args.grid.dtype) == (np.float32, np.float64)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_model_that_remembers_the_cpu_among_other_files(packed):
+    others = {"README.md": b""} if packed else {"config.json": {}, "optimizer.pt": {}}
+    source = write_model("model", others)
+    save(Remembers(device=CPU), source / "net.pt")
+    assert (
+        faults_by_printed_line(shutil.make_archive("m", "zip", source) if packed else source) == []
+    )

@@ -39,6 +39,8 @@ def test_ids_and_times(values, dtype):
     [
         ("timestamps", [0.001, 86_400.123, 31_536_000.456], "large-integers"),
         ("user_ids", [3, 2**40 + 1], "large-integers"),
+        ("time_steps", [1.7e9 + 1], "large-integers"),
+        ("total_time", [3e6 + 0.1], None),
         ("floor", [1e-100], "underflow"),
         ("jitter", [[1e-60, 0], [0, 1e-60]], "underflow"),
         ("eps", [1e-60, 1.0, 1.0], "underflow"),

@@ -114,7 +114,7 @@ def test_shards_are_given_their_index():
 
 @pytest.mark.parametrize("held", [TOO_DEEP, TIMES], ids=["seen at once", "seen in the data"])
 def test_a_blocker_stops_the_model_unless_it_is_in_another_copy(held):
-    copies = {"original/consolidated.00.pth": held, "model.old.safetensors": held}
+    copies = {"original/consolidated.00.pth": held, "model.fp8.safetensors": held}
     copies["trained.pt"] = {"model": WEIGHTS, **held}
     source = write_model("model", MODEL | copies)
     report = ckptconv.convert(source, "out", verify=True)
@@ -140,3 +140,69 @@ def test_diff_sees_a_models_other_files():
     assert (result.equal, result.files) == (False, ["config.json", "x.txt"])
     converted = ckptconv.convert(a).output
     assert ckptconv.diff(a, converted, rtol=1e-6).equal and not ckptconv.diff(a, converted).equal
+
+
+@pytest.mark.parametrize(
+    ("files", "name", "held"),
+    [
+        (PIPELINE, "learned_embeds.safetensors", TOO_DEEP),
+        (MODEL, "model.head.safetensors", TOO_DEEP),
+        (MODEL, "original/value_head.pt", TOO_DEEP),
+        (MODEL, "with_more.pt", WEIGHTS | {"v_head.weight": TOO_DEEP["x"]}),
+    ],
+)
+def test_a_second_network_is_not_taken_for_a_copy(files, name, held):
+    [(_, path)] = found_in(refused(write_model("model", files | {name: held})), "blocker")
+    assert path.startswith(name)
+
+
+@pytest.mark.parametrize("name", ["heads/value.pt", "tokenizer/vocab.txt", "normalizer.json"])
+def test_more_links_that_are_needed(name):
+    write_model("model", MODEL | {name: b"x", "data/train.npy": b"x"})
+    link_out("data")
+    link_out(top := name.partition("/")[0])
+    assert found_in(refused("model"), "blocker") == [("missing-part", top)]
+
+
+def test_a_network_of_its_own_among_the_exports_is_kept():
+    exports = dict.fromkeys(("onnx/model.onnx", "onnx/vocoder.onnx"), b"x")
+    assert ckptconv.convert(write_model("model", MODEL | exports)).omitted == ["onnx/model.onnx"]
+
+
+MODULES = {"modules.json": [{"path": "", "type": "Transformer"}, {"path": "3_N", "type": "Norm"}]}
+OF_TRANSFORMERS = {"config.json": {"transformers_version": "5"}}
+
+
+@pytest.mark.parametrize(
+    ("files", "path"),
+    [
+        (MODEL | MODULES, "3_N"),
+        (MODULES | {"config.json": {}, "3_N/config.json": {}, "ema.pt": WEIGHTS}, "."),
+        (OF_TRANSFORMERS | {"value_head.pt": WEIGHTS}, "."),
+        (MODEL | {"tokenizer.json": POINTER}, "tokenizer.json"),
+    ],
+)
+def test_more_parts_that_are_missing(files, path):
+    for source in (write_model("model", files), shutil.make_archive("model", "zip", "model")):
+        assert found_in(refused(source), "blocker") == [("missing-part", path)]
+
+
+def test_a_needed_link_in_an_archive_must_lead_to_a_member():
+    write_model("model", MODEL | {"vocab.json": {}})
+    os.symlink("vocab.json", "model/tokenizer.json")
+    link_out("config.json")
+    source = shutil.make_archive("model", "tar", "model")
+    assert found_in(refused(source), "blocker") == [("missing-part", "./config.json")]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {name.rpartition("/")[2]: held for name, held in PIPELINE.items()},
+        MODEL | {"config.json": {"model_type": "phi3", "auto_map": {"AutoModel": "gone.Phi3"}}},
+        OF_TRANSFORMERS | {"model.pt": WEIGHTS},
+    ],
+    ids=["flat pipeline", "code that Transformers now has", "weights under another name"],
+)
+def test_unusual_models_that_are_whole(files):
+    assert ckptconv.convert(write_model("model", files)).ready

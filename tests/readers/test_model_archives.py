@@ -65,7 +65,7 @@ MEMBERS = {
     "bare": saved,
 }
 MEMBERS |= {"tokenizer.model": b"\n\x0e", "../outside.pt": saved, "__MACOSX/._a.pth": b"\0\5"}
-LINKS = {"folder": (tarfile.DIRTYPE, ""), "link.pt": (tarfile.SYMTYPE, "../secret.pt")}
+LINKS = {"folder": (tarfile.DIRTYPE, ""), "link": (tarfile.SYMTYPE, "../secret.pt")}
 KINDS = {
     "agent.zip": lambda path, named: write_zip(
         path, named | {"empty/": b""}, "", zipfile.ZIP_DEFLATED

@@ -36,6 +36,7 @@ SENTENCES = {
     "modules.json": [{"path": "", "type": "Transformer"}, {"path": "2_Dense", "type": "Dense"}],
     "config.json": CONFIG,
     "pytorch_model.bin": WEIGHTS,
+    "2_Dense/config.json": {},
     "2_Dense/pytorch_model.bin": WEIGHTS,
 }
 

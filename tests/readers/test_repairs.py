@@ -87,3 +87,9 @@ def test_a_second_stream_is_never_lost_in_silence():
     assert codes(refused(source)) == ["unread-bytes"]
     assert load(ckptconv.convert(source, best_effort=True).output)["held"] == twice
     assert ckptconv.convert(source, state_dict=True).ready
+
+
+def test_two_archives_in_one_file_are_named_as_such():
+    Path("two.pt").write_bytes(save(WEIGHT, "one.pt").read_bytes() * 2)
+    with pytest.raises(ckptconv.ReadError, match="Several checkpoints"):
+        ckptconv.convert("two.pt")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import save, write_model
+from support import called, save, write_model
 
 import ckptconv
 
@@ -81,3 +81,10 @@ def test_a_report_from_before_the_source_was_hidden_is_recognised():
     with pytest.raises(ckptconv.WriteError):
         ckptconv.convert(save(WEIGHTS, "other.pt"), "new/out.pt")
     assert ckptconv.convert("in.pt", "new/out.pt").written
+
+
+def test_a_private_folder_in_a_searched_tree():
+    write_model("tree", {"open/a.pt": WEIGHTS, "secret/a.pt": WEIGHTS})
+    os.chmod("tree/secret", 0o700)
+    assert called("convert", "tree", "--out-dir", "out")[0] == 0
+    assert (mode("out/open/a.pt"), mode("out/secret/a.pt")) == (0o644, 0o600)

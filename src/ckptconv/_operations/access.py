@@ -23,7 +23,12 @@ def _sources(work: Work) -> list[os.stat_result]:
     """A model on the Hub has no permissions here. Its copy in the cache is not the source."""
     if not work.source.is_local:
         return []
-    return [*_statuses([work.source.whole]), *(file.status for file in work.files.opened)]
+    return _statuses([work.source.whole]) + _above(work) + [f.status for f in work.files.opened]
+
+
+def _above(work: Work) -> list[os.stat_result]:
+    """A private folder in a searched tree keeps what is in it private."""
+    return _statuses(work.source.path.parents[: work.source.depth])
 
 
 def access_of_file(work: Work, output: Path) -> Access:
@@ -38,6 +43,6 @@ def access_of_folder(work: Work, output: Path) -> Access:
 
     def access(name: str) -> list[os.stat_result]:
         namesake = _statuses([work.source.whole / name]) if everything else []
-        return (namesake or everything) + _statuses([output / name])
+        return (namesake or everything) + _above(work) + _statuses([output / name])
 
     return access

@@ -7,7 +7,7 @@ from typing import Any
 from .._checkpoint.model import Model
 from .._readers.json_file import json_or_none
 from .._streaming.blobs import Blob
-from .._tables.devices import means_device
+from .._tables.words import means_device
 
 
 def different_files(a: Model, b: Model, is_tolerant: bool) -> list[str]:

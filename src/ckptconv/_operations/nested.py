@@ -23,12 +23,12 @@ class _Member(Source):
 
     def __init__(self, name: str, blob: Blob, outer: Source) -> None:
         super().__init__(Path(name))
-        self.depth: int = 1 + (outer.depth if isinstance(outer, _Member) else 0)
+        self.level: int = 1 + (outer.level if isinstance(outer, _Member) else 0)
         self._blob = blob
 
     def open(self, files: Files) -> Input:
-        if self.depth > limits.NESTED_CONTAINERS:
-            raise limits.exceeded(f"it has more than {self.depth - 1} archives inside each other")
+        if self.level > limits.NESTED_CONTAINERS:
+            raise limits.exceeded(f"it has more than {self.level - 1} archives inside each other")
         return Input.of(self._blob, self.name)
 
     def beside(self, name: str, files: Files) -> Entry | None:

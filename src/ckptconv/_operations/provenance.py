@@ -111,7 +111,9 @@ def check_replaceable(destination: Destination, run: dict[str, Any]) -> None:
     known = earlier["provenance"] if earlier else {}
     if destination.is_folder:
         written = [known.get("output_files"), known.get("replaced_files")]
-        if os.path.islink(output) or not all(
+        if os.path.islink(output):
+            raise WriteError("exists", f"{output} is a link. Give -o the folder that it leads to.")
+        if not all(
             any(isinstance(names, dict) and name in names for names in written)
             for name in names_in(output)
         ):

@@ -25,7 +25,7 @@ def snippet_for(work: Work, report: Report, path: Path) -> Snippet:
         if (snippet := _from_library(work, path, device)) is not None:
             return _assigned("model", snippet, work)
         if model.packing is not None or main.part.label:
-            return _AS_BEFORE
+            return _for_own_code(work, path, device)
         if not main.writer.format.is_folder:
             path /= part_name(main.part, main.writer)
     codes = {finding.code for finding in main.findings}
@@ -40,6 +40,17 @@ def snippet_for(work: Work, report: Report, path: Path) -> Snippet:
         names=[file.name for file in work.output if file.format is not None],
     )
     return _assigned(_name_for(main), main.writer.snippet(loading), work)
+
+
+def _for_own_code(work: Work, path: Path, device: str | None) -> Snippet:
+    """Only the model's code knows how it opens these files, and it will not move a CPU."""
+    stuck = (each for each in work.parts if any(f.code == "remembered-cpu" for f in each.findings))
+    if device is None or (each := next(stuck, None)) is None:
+        return _AS_BEFORE
+    if work.model.packing is not None and len(work.parts) > 1:
+        return Snippet(remark=f"Unpack it, and open {each.part.name} with ckptconv.load.")
+    file = path if work.model.packing else path / each.part.name
+    return _assigned(_name_for(each), by_ckptconv(str(file), device), work)
 
 
 def _torch_cannot_move_it(main: Conversion, codes: set[str]) -> bool:
@@ -81,6 +92,7 @@ def _from_library(work: Work, path: Path, device: str | None) -> Snippet | None:
         quoted(str(path)),
         device,
         read=lambda name: object_or_empty(files.get(name)),
+        names=files.keys(),
         variant=next((weights.variant for weights in sets if weights.folder not in plain), None),
         has_safetensors=any(file.format is SAFETENSORS for file in work.output),
         dtype=work.options.dtype,

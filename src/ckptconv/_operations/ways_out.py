@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
+from pathlib import Path
 
 from .._errors import CheckpointError
 from .._options import Options
@@ -17,6 +18,7 @@ from .._tables.findings import BLOCKER
 from .._tables.ways import WAYS
 from .._trees.source import Source
 from .destination import Asked, choose_destination
+from .names import cached_repository
 from .steps import Work, opened
 
 _MOST_PATHS = 8  # in one command
@@ -31,7 +33,8 @@ class Advisor:
     ) -> None:
         self._source = source
         self._options = options
-        self._asked = asked
+        is_stuck = not (asked.output or asked.out_dir) and cached_repository(Path())
+        self._asked = asked._replace(out_dir=Path.home()) if is_stuck else asked
         self._reads_data = reads_data
         self._suspects: set[str] = set()  # the tensors whose data is known to block
         self._try = functools.cache(self._blockers_with)

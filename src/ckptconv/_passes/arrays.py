@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from .._checkpoint.inline import array_dtype, refill_array, tensor_from_array
 from .._checkpoint.inventory import take_inventory
-from .._checkpoint.structure import Role, roots
+from .._checkpoint.structure import Role, entries, roots
 from .._checkpoint.tensors import Tensor
-from .._checkpoint.walk import Site
+from .._checkpoint.walk import Site, Walk
 from .._report import Change
 from .._streaming.engine import write_sections
 from .._streaming.sections import Stream
@@ -36,12 +36,13 @@ def make_tensors(conversion: Conversion) -> None:
 
 def cast_arrays(conversion: Conversion) -> None:
     """A module makes tensors of its own arrays as it runs. Any other array is only data."""
-    calls = conversion.inventory.calls
-    for site in sorted(calls, key=lambda site: site.role is not Role.PLAIN):
-        dtype = array_dtype(site.node)
-        if dtype is None or dtype not in conversion.target.casts:
-            continue
-        if site.role is Role.PLAIN:
+    casts = conversion.target.casts
+    wide = [site for site in conversion.inventory.calls if array_dtype(site.node) in casts]
+    owned = _held_by_modules(conversion) if wide else set()
+    for site in wide:
+        if (dtype := array_dtype(site.node)) is None or dtype not in casts:
+            continue  # it has been cast under another name
+        if id(site.node) in owned:
             _cast_array(conversion, site, dtype)
         else:
             message = (
@@ -49,6 +50,16 @@ def cast_arrays(conversion: Conversion) -> None:
                 "a tensor made from it cannot go to MPS."
             )
             conversion.find("numpy-float64", site.path, message)
+
+
+def _held_by_modules(conversion: Conversion) -> set[int]:
+    """Their plain attributes, and whatever is in those that are lists, tuples or dicts."""
+    held: set[int] = set()
+    for site in Walk(roots(conversion.checkpoint), conversion.budget):
+        is_collection = isinstance(site.parent, list) or entries(site.parent) is not None
+        if site.role is Role.PLAIN or (is_collection and id(site.parent) in held):
+            held.add(id(site.node))
+    return held
 
 
 def _cast_array(conversion: Conversion, site: Site, dtype: DType) -> None:

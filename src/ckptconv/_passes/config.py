@@ -11,8 +11,8 @@ from .._readers.json_file import object_or_empty, read_json
 from .._readers.layout import has_library_stem
 from .._streaming.blobs import Blob
 from .._streaming.files import reading
-from .._tables.devices import GPU, means_device
 from .._tables.libraries import CONFIG
+from .._tables.words import GPU, means_device
 from .._trees.tree import Kind
 from .conversion import Conversion, WholeConversion
 from .devices import is_home

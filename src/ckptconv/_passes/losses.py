@@ -12,19 +12,12 @@ from .._report import Change
 from .._streaming.sections import NOTICEABLE
 from .._tables.dtypes import FLOAT16, FLOAT32, RANGES
 from .._tables.findings import WARNING
+from .._tables.words import COUNTED, FLOORS, IDS, STATISTICS, TIMES, words_of
 from .conversion import Conversion
 from .spare import optimizer_state
 
 _WEIGHT = re.compile(r"weight|bias|gamma|beta|embed|running_(mean|var)")
 _RECORD = re.compile(r"loss|metric|history|score|result|stats")
-# These are for the words of a tensor's own name.
-_TIMES = {"time", "times", "timestamp", "timestamps", "date", "dates", "jd", "mjd"}
-_FLOORS = {"eps", "epsilon", "tiny", "floor"}
-_AMOUNTS = {
-    *("count", "counts", "counter", "n", "num", "total", "step", "steps", "iter", "iteration"),
-    *("samples", "tokens", "ops", "params", "flops", "sum", "mean", "var", "variance", "std"),
-    *("norm", "scale", "loss", "fitness"),
-}
 _OUTCOMES = {"clamp": " They became the largest that does.", "inf": " They became inf."}
 
 
@@ -52,11 +45,6 @@ def _was_asked_for(conversion: Conversion, tensor: Tensor) -> bool:
     return is_asked or tensor in conversion.dequantized
 
 
-def _words(path: str) -> set[str]:
-    name = re.sub(r"(\.\d+)+$", "", path[-200:]).rpartition(".")[2]
-    return set(re.findall("[a-z]+", re.sub("(?=[A-Z][a-z])", "_", name).lower()))
-
-
 def _report_overflow(conversion: Conversion, tensor: Tensor, change: Change) -> None:
     outcome = _OUTCOMES.get(conversion.options.on_overflow, "")
     message = f"{_values(tensor.stats.overflow)} will not fit {change.to}.{outcome}"
@@ -74,7 +62,7 @@ def _report_underflow(conversion: Conversion, tensor: Tensor, change: Change) ->
     """A few of any large tensor's values are next to zero, and rounding those harms nothing."""
     lost = tensor.stats.underflow
     message = f"{_values(lost)} would become zero in {change.to}."
-    is_gone = bool(_words(change.path) & _FLOORS) or _vanishes_whole(tensor)
+    is_gone = bool(words_of(change.path) & FLOORS) or _vanishes_whole(tensor)
     if is_gone and not _was_asked_for(conversion, tensor):
         conversion.find("underflow", change.path, f"{message} A model may divide by them.")
     elif is_gone or 2 * lost >= math.prod(tensor.shape):
@@ -98,12 +86,13 @@ def _report_integers(
     in_optimizer: Callable[[], set[AnyTensor]],
 ) -> None:
     """An id or a time is wrong once it is off by one. An amount is only rounded."""
-    words, changed = _words(change.path), tensor.stats.integers
-    is_time = bool(words & _TIMES) and not tensor.stats.overflow
+    words, changed = words_of(change.path), tensor.stats.integers
+    is_time = bool(words & TIMES) and not tensor.stats.overflow
     if not (changed or is_time) or "anchor" in change.path:  # those are sizes in pixels
         return
     counted = _values(changed or math.prod(tensor.shape))
-    if _was_asked_for(conversion, tensor) or words & _AMOUNTS or tensor in in_optimizer():
+    is_amount = words & STATISTICS or (words & COUNTED and not words & (TIMES | IDS))
+    if _was_asked_for(conversion, tensor) or is_amount or tensor in in_optimizer():
         advice = "If they must be exact, save them as int64."
         advice = f"Spare it with --keep. {advice}" if tensor.target.size == 2 else advice
         message = f"{counted} changed that may be ids, counts or times."

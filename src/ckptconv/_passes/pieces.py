@@ -52,7 +52,9 @@ def _placeholders(conversion: Conversion) -> list[str]:
         return []
     filled = {path for t, paths in tensors.items() if 0 not in t.shape for path in paths}
     names = {path.rpartition(".")[2] for paths in tensors.values() for path in paths}
-    if names.isdisjoint(pieces.EQUIVARIANT) or not any(p.endswith("weight") for p in filled):
+    has_matrices = any(len(t.shape) > 1 and "._" not in p[0] for t, p in tensors.items())
+    has_weights = has_matrices or any(path.endswith("weight") for path in filled)
+    if names.isdisjoint(pieces.EQUIVARIANT) or not has_weights:
         return empty
     return [path for path in empty if path.removesuffix("weight") + "bias" in filled]
 

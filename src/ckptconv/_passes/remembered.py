@@ -14,13 +14,12 @@ from .._checkpoint.structure import device_of
 from .._checkpoint.walk import Site
 from .._pickles.nodes import Call, Tuple, text_of
 from .._streaming.blobs import NO_DATA
-from .._tables.devices import GPU, means_device
+from .._tables.words import GPU, THE_CPU, means_device, words_of
 from .conversion import Conversion
 from .devices import home_in_script, is_home
 from .values import Values
 
 _CUDA_TYPE = re.compile(r"torch\.cuda\.\w+(Tensor|Storage)")
-_FOR_THE_CPU = re.compile(r"(?i)(cpu|host|offload)[^.]*$")
 
 
 def _objects(conversion: Conversion) -> Iterator[tuple[Site, str]]:
@@ -69,7 +68,7 @@ def move_cpus(conversion: Conversion) -> None:
         strings = _strings(conversion, values)
         cpus += [(site, old) for site, old in strings if old == "cpu" and means_device(site.path)]
     for site, old in cpus:
-        if _FOR_THE_CPU.search(site.path) or not values.may_replace(site):
+        if words_of(site.path) & THE_CPU or not values.may_replace(site):
             continue
         if cpu_moves(conversion, site.path, is_noted=has_code):
             _move(conversion, values, site, old)

@@ -39,12 +39,25 @@ def enter_links(files: dict[str, Entry], top: Path | None, parts: Collection[str
         link = entry.link
         if entry.kind is not Kind.FOLDER or link is None or top is None:
             continue
-        is_loop = link in (top / name).parents
-        if not is_loop and (top in link.parents or name in parts):
+        if not _is_loop(entry) and (top in link.parents or name in parts):
             del files[name]
             for inner in list_folder(Folder(link))[0].values():
                 own = f"{name}/{inner.name}"
                 files[own] = replace(inner, name=own, link=inner.link or link / inner.name)
+
+
+def _is_loop(entry: Entry) -> bool:
+    assert isinstance(entry.content, Path)
+    folder = entry.content.parent.resolve()
+    return entry.link in (folder, *folder.parents)
+
+
+def names_behind(entry: Entry) -> list[str]:
+    """Its own, or for a link to a folder that may be a part of the model, those at its top."""
+    if entry.kind is not Kind.FOLDER or entry.link is None:
+        return [entry.name]
+    is_spare = re.search(libraries.NOT_NEEDED_FOLDERS, entry.base_name) or _is_loop(entry)
+    return [] if is_spare else [f"{entry.name}/{inner.name}" for inner in Folder(entry.link).top()]
 
 
 def stays_inside(entry: Entry, top: Path | None) -> bool:

@@ -14,6 +14,7 @@ from .._tables import libraries
 from .._tables.targets import TARGETS
 from .._trees.source import Source
 from .._trees.tree import Entry, Kind
+from .parts import is_named_as_checkpoint
 
 _OURS = ".report.json"
 _MODULES_WITH_WEIGHTS = ("Transformer", "Dense")  # of sentence-transformers
@@ -56,21 +57,42 @@ def implied_indexes(names: Collection[str]) -> dict[str, list[str]]:
     return found
 
 
-def is_for_another_runtime(name: str, folders: Collection[str]) -> bool:
-    """`folders` are those that hold weights for torch, or a pipeline of such folders."""
-    inside = (name.removeprefix(f"{f}/") for f in folders if not f or name.startswith(f"{f}/"))
-    return any(re.fullmatch(libraries.OTHER_RUNTIMES, rest) for rest in inside)
+def for_other_runtimes(names: Collection[str], folders: Collection[str]) -> set[str]:
+    """The exports of the weights in `folders`. A network with a name of its own is none."""
+
+    def is_export(name: str, folder: str) -> bool:
+        return re.fullmatch(libraries.OTHER_RUNTIMES, name.removeprefix(folder)) is not None
+
+    found = set()
+    for top in (posixpath.join(folder, "") for folder in folders):
+        found |= {name for name in names if name.startswith(top) and is_export(name, top)}
+        for own in (f"{top}{runtime}/" for runtime in libraries.RUNTIME_FOLDERS):
+            inside = {name for name in names if name.startswith(own)}
+            exports = {name for name in inside if is_export(posixpath.basename(name), "")}
+            has_others = any(name.endswith(".onnx") for name in inside - exports)
+            found |= exports if has_others else inside
+    return found
 
 
-def is_named_as_a_copy(name: str, named: Collection[str]) -> bool:
-    """Of a model's main weights. A pipeline's are often at its top as well, in one file."""
-    weights = WeightsName.of(name)
-    in_one_file = bool(named) and "" not in named and "/" not in name
-    return (
-        re.fullmatch(libraries.OTHER_COPIES, name) is not None
-        or bool(weights and weights.variant)
-        or (in_one_file and name.endswith((".ckpt", ".safetensors")) and "lora" not in name.lower())
-    )
+def is_named_as_a_copy(name: str) -> bool:
+    """Of a model's main weights."""
+    return re.fullmatch(libraries.OTHER_COPIES, name) is not None
+
+
+def may_be_a_copy(name: str, in_pipeline: bool) -> bool:
+    """By its place: among the originals, or at the top of a pipeline, as all of it in one file."""
+    in_one_file = in_pipeline and "/" not in name and name.endswith((".ckpt", ".safetensors"))
+    is_placed_so = in_one_file or name.partition("/")[0] in libraries.NEVER_LOADED
+    is_another = re.search(libraries.SECOND_NETWORK, posixpath.basename(name))
+    return is_named_as_a_copy(name) or (is_placed_so and not is_another)
+
+
+def is_needed(name: str) -> bool:
+    """Whether a model may not run without this file, as far as its name shows."""
+    is_state = re.fullmatch(libraries.TRAINING_STATE, posixpath.basename(name))
+    if is_state or re.fullmatch(libraries.DISTRIBUTED_STATE, name):
+        return False
+    return is_named_as_checkpoint(name) or re.fullmatch(libraries.NEEDED, name) is not None
 
 
 def configs_beside(source: Source, files: Files) -> list[Entry]:
@@ -92,7 +114,7 @@ def named_folders(pipeline: Any, modules: Any, names: Collection[str]) -> dict[s
     for module in modules if isinstance(modules, list) else ():
         if isinstance(module, dict) and isinstance(module.get("path"), str):
             kind = str(module.get("type"))
-            if kind.endswith((*_MODULES_WITH_WEIGHTS, "Pooling")):  # others may have no files
+            if not kind.endswith("Normalize"):  # which has no files
                 found[module["path"].strip("./")] = kind.endswith(_MODULES_WITH_WEIGHTS)
     return found
 

@@ -24,8 +24,6 @@ from .reader import Reader
 
 _SMALL = 100_000_000
 _CONFIG_KEYS = ("model_type", "architectures", "architecture", "_class_name", "peft_type")
-_LINK = "This is a link that leads out of the model, or to nothing. `cp -RL` copies what it names."
-_POINTER = "This is only a Git LFS pointer. `git lfs pull` fetches the file."
 
 
 def is_sharded(found: Input) -> bool:
@@ -81,7 +79,7 @@ class _Folder:
                 self._leave_out([name])
         sets = self._sets_of_weights()
         folders = {"", *(copies[0].weights.folder for copies in sets)} if sets else ()
-        self._leave_out(n for n in self._rest if layout.is_for_another_runtime(n, folders))
+        self._leave_out(layout.for_other_runtimes(self._rest, folders))
         if not model.is_whole:
             return self._read_main_weights(sets)
         self._fetch_small_files()
@@ -144,7 +142,7 @@ class _Folder:
         except ReadError as error:
             folder = copies[0].weights.folder
             read = {part.weights.folder for part in self._model.parts if part.weights}
-            is_main = copies[0].weights.identity[1] == self._main_family()
+            is_main = copies[0].weights.family == self._main_family()
             is_extra = is_main and (folder in read or ("" in read and folder not in self._named))
             if not is_extra or error.code != "not-a-checkpoint":
                 raise
@@ -190,9 +188,9 @@ class _Folder:
         name, model = entry.name, self._model
         blob = entry.open(self._context.files) if entry.kind is Kind.FILE else None
         if blob is None or not self._may_follow(entry, blob):
-            self._do_without(name, _LINK)
+            self._do_without(entry, parts.ONLY_A_LINK)
         elif parts.is_pointer(blob):
-            self._do_without(name, _POINTER)
+            self._do_without(entry, parts.ONLY_A_POINTER)
         elif re.fullmatch(libraries.DISTRIBUTED_STATE, name):
             model.files[name] = blob
         else:
@@ -206,7 +204,7 @@ class _Folder:
         except ReadError as error:
             if not self._main_family() or error.code not in parts.UNREADABLE:
                 raise
-            if layout.is_named_as_a_copy(name, self._named):
+            if self._may_be_a_copy(name):
                 model.left_out.append(name)
             else:
                 model.files[name] = blob
@@ -220,15 +218,15 @@ class _Folder:
             return not object_or_empty(blob).keys().isdisjoint(_CONFIG_KEYS)
         return parts.is_named_as_checkpoint(entry.name) and parts.starts_as_checkpoint(blob)
 
-    def _do_without(self, name: str, why: str) -> None:
-        self._model.left_out.append(name)
-        is_state = re.fullmatch(libraries.TRAINING_STATE, posixpath.basename(name))
-        is_spare = bool(is_state or re.fullmatch(libraries.DISTRIBUTED_STATE, name))
-        if self._main_family():
-            is_spare = is_spare or layout.is_named_as_a_copy(name, self._named)
-        is_needed = parts.is_named_as_checkpoint(name) or re.fullmatch(libraries.NEEDED, name)
-        if is_needed and not is_spare:
-            self._model.remarks.append(Remark("missing-part", name, why))
+    def _may_be_a_copy(self, name: str) -> bool:
+        in_pipeline = self._tree.has_file(libraries.PIPELINE)
+        return bool(self._main_family()) and layout.may_be_a_copy(name, in_pipeline)
+
+    def _do_without(self, entry: Entry, why: str) -> None:
+        self._model.left_out.append(entry.name)
+        names = folder_listing.names_behind(entry)
+        if any(layout.is_needed(name) and not self._may_be_a_copy(name) for name in names):
+            self._model.remarks.append(Remark("missing-part", entry.name, why))
 
     def _finished(self) -> Model:
         model = self._model
@@ -248,7 +246,7 @@ def _outranks(copy: Copy, shards: list[str]) -> bool:
 
 
 def _is_container(name: str) -> bool:
-    return bool(libraries.archive_suffix(name)) or posixpath.basename(name) == ".metadata"
+    return parts.is_packed(name) or posixpath.basename(name) == ".metadata"
 
 
 def _no_checkpoint(model: Model, names: Iterable[str]) -> ReadError:

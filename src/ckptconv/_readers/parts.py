@@ -17,6 +17,8 @@ _SUFFIXES = (*formats.SUFFIXES, *libraries.MEMBER_SUFFIXES)
 _TORCH = rb"PK\x03\x04.{26}[^/]+/data\.pkl|\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46"
 _SAFETENSORS = rb'.{4}\0\0\0\0\{"'
 _POINTER = b"version https://git-lfs"
+ONLY_A_LINK = "This is a link that leads out of the model, or to nothing. `cp -RL` follows links."
+ONLY_A_POINTER = "This is only a Git LFS pointer. `git lfs pull` fetches the file."
 UNREADABLE = ("not-a-checkpoint", "damaged", "truncated", "unsupported")
 
 

@@ -10,6 +10,7 @@ CONFIG, PIPELINE, MODULES, ADAPTER = MARKERS = (  # a folder with any of these i
     "modules.json",
     "adapter_config.json",
 )
+PART_CONFIGS = {"scheduler": "scheduler_config.json", "1_Pooling": CONFIG}  # by folder
 MISTRAL_CONFIG = "params.json"
 QUANTIZATION_CONFIGS = (CONFIG, "hf_quant_config.json", MISTRAL_CONFIG)
 QUANTIZATION_ONLY = ("hf_quant_config.json", "recipe.yaml", "quantization_config.json")
@@ -37,20 +38,34 @@ _EXPORT = (  # the stem of a whole model's export, as opposed to a network with 
     r"((pytorch_|encoder_|decoder_|decoder_with_past_|ggml-)?model|\d+)"
     r"([-_.](merged|quant\w*|opt\w*|O\d|b?fp?\d+|u?int\d|qu?int\d\w*|[qQ]\d\w*|\d+bits?|bnb4))*"
 )
-OTHER_RUNTIMES = (  # from a folder that has PyTorch's weights
-    r"(onnx|openvino|coreml)/.*"
-    rf"|{_EXPORT}\.(onnx|onnx[._]data(_\d+)?|tflite|mlmodel|gguf|(mlpackage|mlmodelc)/.*)"
+RUNTIME_FOLDERS = ("onnx", "openvino", "coreml")
+OTHER_RUNTIMES = (  # from a folder that has PyTorch's weights, or from one of those in it
+    rf"{_EXPORT}\.(onnx|onnx[._]data(_\d+)?|tflite|mlmodel|gguf|(mlpackage|mlmodelc)/.*)"
     r"|(?![^/]*(proj|coder))[^/]*[-_.]([iI]?[qQ]\d\w*|[bB]?[fF](16|32))\.gguf"
     r"|(tf|(diffusion_)?flax|rust)_model[^/]*\.(h5|msgpack|ot)(\.index\.json)?"
     r"|openvino_model[^/]*\.(xml|bin)"
     r"|model\.ckpt\.(index|meta|data-[^/]*)"
 )
-OTHER_COPIES = rf"(.*/)?(original|metal)/.*|(.*/)?({OTHER_STEMS})[.-][^/]*"  # of the main weights
-NOT_THE_MODEL = r"(.*/)?(\.git|\.hg|\.svn|\.bzr|\.jj|\.dvc|\.cache/huggingface)"
-NEEDED = (  # the names that libraries and models' own code look for
-    r"(?i)(.*/)?(?:[^/]*(config|token|vocab|merges|spiece|bpe|processor|template|modules|index)[^/]*"
-    r"\.(json|txt|model|jinja|yaml|tiktoken)|[^/]*\.(py|spm|model|tiktoken|onnx|npy|npz))"
+_PRECISION = r"b?fp?\d+\w*|u?int\d|nf4|q\d\w*|\d+bits?|(non_)?ema"
+OTHER_COPIES = (  # of the main weights, for certain
+    rf"(.*/)?({OTHER_STEMS})[.-][^/]*"
+    rf"|({'|'.join(NEVER_LOADED)})/(.*/)?(pytorch_)?model\b[^/]*"
+    rf"|(.*/)?\w*model\.({_PRECISION})(-\d+-of-\d+)?\.(safetensors|bin)"
 )
+SECOND_NETWORK = r"(?i)head|projector|classifier|embed|lora|adapter|control"  # in a file's name
+NOT_THE_MODEL = r"(.*/)?(\.git|\.hg|\.svn|\.bzr|\.jj|\.dvc|\.cache/huggingface)"
+NEEDED = (  # what libraries and models' own code look for
+    r"(?i)(.*/)?("
+    r"[^/]*(token|vocab|merges|dict|label|bpe)[^/]*\.txt"
+    r"|[^/]*config[^/]*\.(json|ya?ml)"
+    r"|(?![^/]*(secret|credential|result|log|metric|state|data|train|eval|test))[^/]*\.(json|ya?ml)"
+    r"|[^/]*\.(py|jinja|spm|model|tiktoken|onnx|npy|npz))"
+)
+NOT_NEEDED_FOLDERS = r"(?i)data|log|run|wandb|cache|output|result|checkpoint|image|sample|backup"
+NOW_IN_TRANSFORMERS = {  # model types whose configs still name code that they once came with
+    *("cohere", "dbrx", "deepseek_v2", "deepseek_v3", "falcon", "gpt_bigcode", "jamba", "mpt"),
+    *("olmo", "phi", "phi3", "phimoe", "stablelm", "starcoder2"),
+}
 SHARD = r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)"
 MODULE_FOLDER = r"(.*/)?([^/]+_)?\d+_[A-Z]\w*"  # of sentence-transformers, whose routers nest them
 VOCABULARY = r"(?i).*(token|spiece|spm|sentencepiece|bpe|vocab)[^/]*\.model"

@@ -54,12 +54,13 @@ def _hub_address(path: Path) -> str | None:
 
 
 class Source:
-    """On this machine."""
+    """On this machine. `depth` counts the folders that a search entered to find it."""
 
     is_local = True
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, depth: int = 0) -> None:
         self.path = path
+        self.depth = depth
 
     @staticmethod
     def named(given: AnyPath, tell: Callable[[str], None] | None = None) -> Source:
@@ -125,7 +126,7 @@ class Source:
         return Source(self.path.parent)
 
     def inside(self, name: str) -> Source:
-        return Source(self.path / name)
+        return Source(self.path / name, name.count("/"))
 
     def beside(self, name: str, files: Files) -> Entry | None:
         return Folder(self.path.parent).get(name)

@@ -65,6 +65,12 @@ def read_zip(blob: Blob, files: Files) -> Tree:
     if stated not in (None, len(infos), len(infos) & 0xFFFF, min(len(infos), 0xFFFF)):
         raise damaged(f"its zip directory lists {len(infos):,} members, and should list {stated:,}")
     infos.sort(key=lambda info: info.header_offset)
+    if infos and blob.read(max(infos[0].header_offset - 22, 0), 4) == _END:
+        raise ReadError(
+            "unsupported",
+            "Several checkpoints were saved into this file, and torch.load gives only one. "
+            "Save each to a file of its own.",
+        )
     if not infos or infos[0].header_offset:  # the directory found belongs to an embedded archive
         raise truncated("before its zip directory")
     limits.check_growth("its compressed data", sum(info.file_size for info in infos), blob.size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from .._report import Snippet
@@ -33,6 +33,7 @@ class Whole(NamedTuple):
     path: str  # in quotes
     device: str | None
     read: Callable[[str], dict[str, Any]]  # one of its JSON files, or {}
+    names: Collection[str]  # of its files
     variant: str | None
     has_safetensors: bool
     dtype: str | None  # that of --dtype
@@ -94,7 +95,7 @@ def _by_config(whole: Whole) -> Snippet | None:
         )
     if (name := _class_name(config.get("_class_name"))) is not None:
         return _diffusers(whole, name)
-    name, own_code = _transformers_class(config)
+    name, own_code = _transformers_class(config, whole.names)
     if name is None:
         return None
     return _moved(
@@ -106,11 +107,13 @@ def _by_config(whole: Whole) -> Snippet | None:
     )
 
 
-def _transformers_class(config: dict[str, Any]) -> tuple[str | None, bool]:
+def _transformers_class(config: dict[str, Any], names: Collection[str]) -> tuple[str | None, bool]:
     """The class that keeps the model's head, and whether it needs the model's own code."""
     own, mapped = _class_name(config.get("architectures")), config.get("auto_map")
     for auto, target in mapped.items() if isinstance(mapped, dict) else ():
-        if str(target).endswith(f".{own}") and auto.startswith("AutoModel"):
+        module, _, name = str(target).rpartition(".")
+        has_code = "--" in module or f"{module}.py" in names
+        if has_code and name == own and auto.startswith("AutoModel"):
             return _class_name(auto), True
     return own or ("AutoModel" if "model_type" in config else None), False
 
