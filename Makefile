@@ -24,12 +24,13 @@ define install
 	touch $@
 endef
 
-.PHONY: help demo test test-newest test-interop lint bench bench-programs kernels fuzz samples pins clean
+.PHONY: help demo test test-scale test-newest test-interop lint bench bench-programs kernels fuzz samples pins clean
 
 help:
 	@echo 'make demo           convert the sample checkpoints'
 	@echo 'make test           run the tests'
-	@echo 'make test-newest    run them on the newest torch'
+	@echo 'make test-scale     test the limits, and very large models'
+	@echo 'make test-newest    run the tests on the newest torch'
 	@echo 'make test-interop   test with Ultralytics, Lightning, Transformers, LibTorch and Dask'
 	@echo 'make lint           run ruff, mypy and import-linter'
 	@echo 'make bench          measure speed and memory'
@@ -52,19 +53,23 @@ demo: $(DEV)/$(STAMP)
 	@echo
 	$(DEV)/bin/ckptconv convert sample_checkpoints --out-dir build/demo --verify
 
+# Many tests start the command, which would compile itself each time where bytecode is not kept.
 test: $(DEV)/$(STAMP)
-	$(DEV)/bin/python -m pytest -n auto $(PYTEST_FLAGS)
+	$(DEV)/bin/python -m compileall -q src
+	$(DEV)/bin/python -m pytest -n auto -m 'not scale' $(PYTEST_FLAGS)
 
-# These are slow, and the version of torch has no bearing on them.
-ONCE := tables/test_limits.py::test_past_a_limit readers/test_damage.py::test_file_cut_at_any_byte \
-	operations/test_many_tensors.py::test_a_model_of_304
+test-scale: $(DEV)/$(STAMP)
+	$(DEV)/bin/python -m pytest -n auto -m scale $(PYTEST_FLAGS)
+
+# These folders test our own dealings with the disk, the network and the terminal, and not torch's.
+WITHOUT_TORCH := tests/trees tests/tables tests/test_packaging.py
 
 test-newest: $(NEWEST)/$(STAMP)
 	$(NEWEST)/bin/python -m pip install --quiet --upgrade -r requirements-newest.txt
-	$(NEWEST)/bin/python -m pytest -n auto $(addprefix --deselect=tests/,$(ONCE)) $(PYTEST_FLAGS)
+	$(NEWEST)/bin/python -m pytest -n auto -m 'not scale' $(addprefix --ignore=,$(WITHOUT_TORCH)) $(PYTEST_FLAGS)
 
 test-interop: $(INTEROP)/$(STAMP)
-	$(INTEROP)/bin/python -m pytest -o addopts=--strict-markers tests/interop $(PYTEST_FLAGS)
+	$(INTEROP)/bin/python -m pytest -n auto --dist loadfile -o addopts=--strict-markers tests/interop $(PYTEST_FLAGS)
 
 lint: $(DEV)/$(STAMP)
 	$(DEV)/bin/ruff check .

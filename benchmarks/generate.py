@@ -9,8 +9,8 @@ from contextlib import nullcontext
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ckptconv._rehearsal.ledger import Ledger
-from ckptconv._rehearsal.repairs import repairing
+from ckptconv._programs.card.install import repairing
+from ckptconv._programs.findings.ledger import Ledger
 
 MODEL = "distilbert/distilgpt2"
 

@@ -35,13 +35,8 @@ TARGETS = {  # what each one's inputs are made of
     "nested": "bytes",
     "archive": "bytes",
 }
-SKIPPED = (
-    "__",
-    "_cli",
-    "_runtime",
-    "_rehearsal",
-    "_operations.load",
-)  # the last three import torch
+NEED_TORCH = ("_runtime", "_programs", "_operations.load")
+SKIPPED = ("__", "_cli", *NEED_TORCH)
 CPU_SECONDS = 20  # for one input; instrumented code is several times slower
 
 

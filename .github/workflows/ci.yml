@@ -36,5 +36,6 @@ jobs:
       # This includes the tests marked mps. They skip themselves where torch finds no Apple GPU,
       # and -rs lists what was skipped.
       - run: make test PYTEST_FLAGS=-rs
+      - run: make test-scale
       - run: make test-newest
         if: matrix.python != '3.10'  # the newest torch needs 3.11

@@ -139,12 +139,12 @@ def rehearse() -> AbstractContextManager[Rehearsal]:
 
     `with ckptconv.rehearse() as rehearsal:` gives `rehearsal.findings`. The block really runs.
     """
-    from ._rehearsal.session import rehearsing
+    from ._programs.session import rehearsing
 
     return rehearsing()
 
 
 def _source(given: AnyPath) -> Source:
-    from ._trees.source import Source
+    from ._trees.naming import source_named
 
-    return Source.named(given)
+    return source_named(given)

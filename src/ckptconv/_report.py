@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any, NamedTuple
 
 SCHEMA_VERSION = 1
@@ -58,7 +55,13 @@ class Finding:
     _ways: tuple[str, ...] = field(default=(), repr=False, compare=False)  # not yet tried
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__slots__ if name != "_ways"}
+        return {
+            "code": self.code,
+            "severity": self.severity,
+            "path": self.path,
+            "message": self.message,
+            "help": self.help,
+        }
 
 
 class Snippet(NamedTuple):
@@ -70,7 +73,7 @@ class Snippet(NamedTuple):
 
 @dataclass(kw_only=True)
 class Report:
-    """The result of `convert` or `check`. docs/report.md describes each field."""
+    """The result of `convert` or `check`. docs/python.md describes each field."""
 
     source: str
     output: str | None = None
@@ -94,68 +97,21 @@ class Report:
     _snippet: Snippet = field(default=Snippet(), init=False, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        result = {"schema_version": SCHEMA_VERSION, **vars(self)}
-        result.pop("_snippet", None)
-        result["changes"] = [change.to_dict() for change in self.changes]
-        result["findings"] = [finding.to_dict() for finding in self.findings]
-        return result
+        changes = [change.to_dict() for change in self.changes]
+        findings = [finding.to_dict() for finding in self.findings]
+        return public_fields(self) | {"changes": changes, "findings": findings}
 
     def to_json(self) -> str:
-        return "".join(json_pieces(self))
+        return as_json(public_fields(self))
 
 
-def json_pieces(report: Report, more: dict[str, Any] | None = None) -> Iterator[str]:
-    """`to_dict` as JSON, never all in memory. With `more` fields it is laid out for a file."""
-    fields = {"schema_version": SCHEMA_VERSION, **vars(report), **(more or {})}
-    fields.pop("_snippet", None)
-    outer, inner = ("", "") if more is None else ("\n  ", "\n    ")
-    lead = "{" + outer
-    for key, value in fields.items():
-        yield f'{lead}"{key}": '
-        lead = "," + (outer or " ")
-        if key not in ("changes", "findings") or not value:
-            yield json.dumps(value, allow_nan=False)
-            continue
-        spell, between = _change_json if key == "changes" else _finding_json, "," + (inner or " ")
-        for start in range(0, len(value), 1000):
-            items = between.join(map(spell, value[start : start + 1000]))
-            yield (between if start else "[" + inner) + items
-        yield outer + "]"
-    yield outer[:1] + "}" + outer[:1]
+def public_fields(report: Report) -> dict[str, Any]:
+    """Its changes and findings stay objects, as dicts of them all would take far more memory."""
+    own = {name: value for name, value in vars(report).items() if name != "_snippet"}
+    return {"schema_version": SCHEMA_VERSION, **own}
 
 
-def _change_json(change: Change) -> str:
-    """What like tensors share is spelled once."""
-    if change.aliases or change.shape is None:
-        return json.dumps(change.to_dict(), allow_nan=False)
-    before, after = _around_path(change.kind, change.from_, change.to, tuple(change.shape))
-    numbers = (
-        f', "max_abs_error": {change.max_abs_error!s}, "max_rel_error": {change.max_rel_error!s}'
-        f', "overflow": {change.overflow!s}, "underflow": {change.underflow!s}}}'
-    )
-    if numbers.count("n") > 1:  # besides that of "underflow": None, inf or nan
-        numbers = numbers.replace("None", "null")
-        if "inf" in numbers or "nan" in numbers:
-            raise ValueError(f"JSON cannot hold the errors of {change.path}")
-    return f"{before}{_quoted(change.path)}{after}{numbers}"
-
-
-@functools.lru_cache(1024)
-def _around_path(kind: str, old: str, new: str, shape: tuple[int, ...]) -> tuple[str, str]:
-    after = json.dumps({"from": old, "to": new, "shape": shape})
-    return f'{{"kind": {_quoted(kind)}, "path": ', f", {after[1:-1]}"
-
-
-def _finding_json(finding: Finding) -> str:
-    before, after = _around_place(finding.code, finding.severity, finding.message, finding.help)
-    return before + _quoted(finding.path) + after
-
-
-@functools.lru_cache(64)
-def _around_place(code: str, severity: str, message: str, advice: str) -> tuple[str, str]:
-    before = json.dumps({"code": code, "severity": severity})
-    after = json.dumps({"message": message, "help": advice})
-    return f'{before[:-1]}, "path": ', f", {after[1:]}"
+as_json = json.JSONEncoder(allow_nan=False, default=lambda item: item.to_dict()).encode
 
 
 def report_from_dict(data: dict[str, Any]) -> Report:

@@ -48,7 +48,7 @@ class TreeRow:
 
 @dataclass(kw_only=True)
 class Inspection(_Result):
-    """The result of `inspect`. docs/report.md describes each field."""
+    """The result of `inspect`. docs/python.md describes each field."""
 
     source: str
     format: str
@@ -79,7 +79,7 @@ class TensorDiff:
 
 @dataclass(kw_only=True)
 class Diff(_Result):
-    """The result of `diff`. docs/report.md describes each field."""
+    """The result of `diff`. docs/python.md describes each field."""
 
     a: str
     b: str
@@ -109,7 +109,7 @@ class ProgramFinding:
 
 @dataclass(kw_only=True)
 class Rehearsal(_Result):
-    """The result of `rehearse`. docs/report.md describes each field."""
+    """The result of `rehearse`. docs/python.md describes each field."""
 
     ready: bool = False
     used_mps: bool = False

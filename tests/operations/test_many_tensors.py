@@ -1,4 +1,4 @@
-"""The short cuts that many small tensors take change nothing, and our outputs can be read."""
+"""Many small tensors are each converted and reported, and our outputs can be read."""
 
 import json
 import pickle
@@ -6,7 +6,6 @@ import random
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -14,8 +13,6 @@ from safetensors.torch import load_file, save_file
 from support import files_in, load, members, run, save, write_zip
 
 import ckptconv
-from ckptconv._checkpoint.dialect import TorchDialect
-from ckptconv._operations import provenance
 from ckptconv._streaming import files, kernels, small_casts
 from ckptconv._tables import limits
 from ckptconv._tables.dtypes import FLOAT32, FLOAT64
@@ -64,7 +61,7 @@ def test_each_of_many_tensors_gets_its_own_values_and_errors(monkeypatch, held_b
     assert json.loads(text)["weight_map"].keys() == tensors.keys()
 
 
-def test_the_report_is_the_same_json_piece_by_piece():
+def test_the_report_is_the_same_json_in_every_form():
     tensors = assorted(2500)
     source = save(tensors | {"tied": next(iter(tensors.values()))}, "in.pt", device="cuda:0")
     for report in (ckptconv.check(source), ckptconv.convert(source, "out.pt")):
@@ -73,8 +70,7 @@ def test_the_report_is_the_same_json_piece_by_piece():
     assert stored.pop("provenance") and stored == report.to_dict()
 
 
-def test_a_long_report_still_vouches_for_its_output(monkeypatch):
-    monkeypatch.setattr(provenance, "_TAIL", 2000)
+def test_a_report_that_is_laid_out_again_still_vouches_for_its_output():
     source, path = save(assorted(50), "in.pt"), Path("out.pt.report.json")
     first = ckptconv.convert(source, "out.pt")
     assert ckptconv.convert(source, "out.pt", update=True).changes == first.changes
@@ -83,29 +79,22 @@ def test_a_long_report_still_vouches_for_its_output(monkeypatch):
     assert ckptconv.convert(source, "out.pt").written
 
 
-def converted_both_ways(source):
-    ckptconv.convert(source, "quick.pt")
-    with mock.patch.object(TorchDialect, "phrase_after", return_value=None):
-        ckptconv.convert(source, "slow.pt")
-    assert Path("quick.pt").read_bytes() == Path("slow.pt").read_bytes()
-    return load("quick.pt")
+def converted(source):
+    return load(ckptconv.convert(source).output)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:1"])
-def test_tensors_read_as_phrases_are_those_read_opcode_by_opcode(device):
+def test_every_kind_of_tensor_survives_two_conversions(device):
     tensors = assorted()
     tensors |= {f"{name}.t": t.t() for name, t in tensors.items() if t.dim() == 2}
     tensors |= {f"{name}.end": t[1:] for name, t in tensors.items() if t.dim() == 1}
     tensors |= {"parameter": torch.nn.Parameter(torch.ones(3)), "grad": torch.ones(3)}
     tensors["grad"].requires_grad_()
     expected = {k: t.float() if t.dtype is torch.float64 else t for k, t in tensors.items()}
-    found = converted_both_ways(save(tensors, "in.pt", device=device))
+    found = converted(save(tensors, "in.pt", device=device))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert found["grad"].requires_grad
-    Path("quick.pt").replace("again.pt")
-    for name in ("slow.pt", "slow.pt.report.json", "quick.pt.report.json"):
-        Path(name).unlink()
-    torch.testing.assert_close(converted_both_ways("again.pt"), expected, rtol=0, atol=0)
+    torch.testing.assert_close(converted("in.mps.pt"), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("is_reused", [False, True])
@@ -116,7 +105,7 @@ def test_a_pickle_may_ask_for_any_part_of_a_tensor_again(is_reused):
     slot = data[at : at + 4]
     earlier = b"Nr" + slot + pickle.POP if is_reused else b""
     write_zip("in.pt", held | {"data.pkl": data[:2] + earlier + data[2:-1] + b"j" + slot + b"a."})
-    assert converted_both_ways("in.pt")[-1] == (60, 2)
+    assert converted("in.pt")[-1] == (60, 2)
 
 
 EDGES = [0.0, -0.0, 1e-40, 1e-60, 2.0**24 + 1, 3.5e38, 1e300, float("inf"), float("nan")]
@@ -147,7 +136,8 @@ def test_a_small_file_is_converted_without_numpy():
     ("limit", "value", "output"),
     [
         ("ZIP_MEMBERS", 500, "out.pt"),
-        ("PICKLE_STEPS", 10_000, "out.pt"),
+        ("PICKLE_STEPS", 5_000, "out.pt"),
+        ("PICKLE_TENSORS", 500, "out.pt"),
         ("HEADER_TENSORS", 500, "out.safetensors"),
         ("HEADER_BYTES", 30_000, "out.safetensors"),
     ],
@@ -161,6 +151,7 @@ def test_an_output_that_could_not_be_read_is_not_written(monkeypatch, limit, val
     assert raised.value.code == "limit" and files_in(".") == before
 
 
+@pytest.mark.scale
 def test_a_model_of_304_000_tensors_converts_and_its_output_can_be_read():
     Path("model").mkdir()
     index = {}

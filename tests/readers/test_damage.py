@@ -350,6 +350,7 @@ def test_legacy_storage_that_is_not_listed_once(copies, complaint):
 
 
 @pytest.mark.parametrize("container", list(seeds.containers()))
+@pytest.mark.scale
 def test_file_cut_at_any_byte(container):
     data = seeds.containers()[container]
     unclear = {}

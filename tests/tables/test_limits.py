@@ -18,6 +18,8 @@ from support import ROOT, files_in, jit, load, members, pickle_zip, save, write_
 
 from ckptconv._tables import limits
 
+pytestmark = pytest.mark.scale
+
 MIB = 1 << 20
 SOURCE = Path("in.pt")
 
@@ -190,7 +192,7 @@ PAST = {  # how to make it, what the message names, and any flags
     "shared modules": (shared_modules, "too many names", "--state-dict"),
     "zero strides": (lambda: save({"w": torch.ones(1).expand(1 << 40)}, SOURCE), "grow", *FLAT),
     "tied names": (tied_names, "grow", *FLAT),
-    "tensors": (lambda: repeated(b"h\0h\2R"), "instructions"),
+    "tensors": (lambda: repeated(b"h\0h\2R"), "400,000 tensors"),
     "usual tensors": (lambda: repeated(USUAL, 700_000), "instructions"),
     "storages": (lambda: repeated(b"h\1Q"), "instructions"),
     "overlapping view": (

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .._errors import damaged, unsupported
-from .._pickles.machine import Phrase
 from .._pickles.nodes import Call, Dict, Global, Node, Pickle, Tuple, text_of
 from .._pickles.parser import parse
 from .._streaming.blobs import Blob
@@ -17,7 +16,6 @@ from . import inline
 from .checkpoint import Checkpoint
 from .model import Wanted
 from .structure import device_of, fields, tensor_in
-from .tensor_phrase import TensorPhrase
 from .tensors import StoragelessTensor, Subclassed, Tensor, dimensions
 
 _DILL_TYPES = {
@@ -179,18 +177,18 @@ def _dill_type(_: Global, args: Tuple) -> Node:
 class TorchDialect:
     """Reads the pickles of one container. `persistent` resolves that container's ids.
 
-    `storages` is the most that it can hold, where that is known beforehand.
+    `members` is the number of files in it, if it is an archive.
     """
 
     def __init__(
-        self, context: Context, persistent: Callable[[Node], Node] | None = None, storages: int = 0
+        self, context: Context, persistent: Callable[[Node], Node] | None = None, members: int = 0
     ) -> None:
         self.context = context
         self.budget = context.budget
         self.persistent = persistent or self._no_persistent
         self._nested_names: set[str] = set()
-        self._tensor_phrase = TensorPhrase(self.persistent, self.budget, storages).read
-        self.calls: dict[str, Callable[[Global, Tuple], Node]] = {
+        self._members = members
+        self._calls: dict[str, Callable[[Global, Tuple], Node]] = {
             **_PLAIN_CALLS,
             "collections.OrderedDict": self._ordered_dict,
             "torch.storage._load_from_bytes": self._load_from_bytes,
@@ -207,8 +205,12 @@ class TorchDialect:
         pickle.names |= self._nested_names
         return pickle
 
-    def phrase_after(self, func: Global) -> Phrase | None:
-        return self._tensor_phrase if self.calls.get(func.full) is _tensor_v2 else None
+    def recognise(self, func: Global, args: Tuple) -> Node:
+        if (make := self._calls.get(func.full)) is None or (node := make(func, args)) is None:
+            return None
+        self._members -= 1
+        self.budget.spend_on_tensor(has_own_member=self._members >= 0)
+        return node
 
     @staticmethod
     def _no_persistent(_: Node) -> Node:
@@ -252,7 +254,7 @@ class TorchDialect:
         maker, cls, inner_args, state = args
         if type(maker) is not Global or type(inner_args) is not Tuple or "from_type" in maker.name:
             raise unsupported("a tensor subclass is built in an unknown way")
-        inner = self.calls[maker.full](maker, inner_args) if maker.full in self.calls else None
+        inner = self._calls[maker.full](maker, inner_args) if maker.full in self._calls else None
         if inner is None:
             inner = Call(maker, inner_args)
         elif type(inner) not in (Tensor, StoragelessTensor):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .._pickles.nodes import Call, Dict, Global, Node, Payload, Py2Str
+from .._pickles.nodes import Call, Global, Node, Payload, Py2Str
 from .._tables import limits
 from .checkpoint import Archive
 from .structure import DICT_CLASSES, Role, attributes, class_of
-from .tensors import AnyTensor, StoragelessTensor, Tensor
+from .tensors import AnyTensor
 from .walk import Site, Walk
 
 
@@ -23,10 +23,9 @@ class Inventory:
     archives: list[Site] = field(default_factory=list)
     keys: list[Node] = field(default_factory=list)
     param_groups: list[Site] = field(default_factory=list)  # of optimizers
-    prefixed: dict[int, Site] = field(
-        default_factory=dict
-    )  # by state dict, an entry that may be wrapped
-    entered: dict[int, int] = field(default_factory=dict)  # by id
+    # By the id of a state dict, its first entry whose name may have a wrapper's prefix.
+    prefixed: dict[int, Site] = field(default_factory=dict)
+    entered: dict[int, int] = field(default_factory=dict)  # by a container's id, how often
 
     @property
     def has_objects(self) -> bool:
@@ -48,18 +47,20 @@ class Inventory:
         if len(paths) < limits.ALIASES and path not in paths:
             self.tensors[tensor] = (*paths, path)
 
-    def add_state_dict(self, paths: list[str], items: Dict, own: Site) -> None:
-        tensors = items[1::2]
-        if len(set(tensors)) == len(tensors) and self.tensors.keys().isdisjoint(tensors):
-            self.tensors.update(zip(tensors, zip(paths), strict=True))
-        else:
-            for tensor, path in zip(tensors, paths, strict=True):
-                self.add(tensor, path)
-        wrapped = (n for n, path in enumerate(paths) if "module." in path or "_orig_mod." in path)
-        if (n := next(wrapped, None)) is not None:
-            at, depth = 2 * n + 1, own.depth + 1
-            site = Site(paths[n], tensors[n], items, at, Role.ENTRY, depth, own.first, own.node)
-            self.prefixed.setdefault(id(items), site)
+    def add_other(self, site: Site) -> None:
+        node, kind = site.node, type(site.node)
+        if site.role is Role.KEY:
+            self.keys.append(node)
+        if kind is Call and not _is_empty_table(node):
+            self.calls.append(site)
+        elif isinstance(node, Global):
+            self.names.append(site)
+        elif kind in (str, Py2Str, bytes, bytearray, Payload):
+            self.strings.append(site)
+        elif kind is Archive:
+            self.archives.append(site)
+        elif kind is list and site.path.endswith("param_groups") and site.parent is not None:
+            self.param_groups.append(site)
 
     def keep_only(self, other: Inventory) -> None:
         """Forget whatever `other` does not reach."""
@@ -76,32 +77,21 @@ def shown(path: str) -> str:
 
 
 def take_inventory(roots: dict[str, Node], budget: limits.Budget) -> Inventory:
-    inventory = Inventory()
-    walk = Walk(roots, budget, in_bulk=inventory.add_state_dict)
-    inventory.entered = walk.visits
+    walk = Walk(roots, budget)
+    inventory = Inventory(entered=walk.visits)
     for site in walk:
-        node = site.node
-        kind = type(node)
-        if kind is Tensor or kind is StoragelessTensor:
-            inventory.add(node, shown(site.path))
-            if "mod" in site.path and site.role is Role.ENTRY and _may_be_wrapped(site.path):
+        if isinstance(site.node, AnyTensor):
+            inventory.add(site.node, shown(site.path))
+            if _may_be_wrapped(site.path) and site.role is Role.ENTRY:
                 inventory.prefixed.setdefault(id(site.holder), site)
         elif site.first:
-            if site.role is Role.KEY:
-                inventory.keys.append(node)
-            if kind is Call:
-                if not node.steps and not node.args and node.name == "collections.OrderedDict":
-                    continue  # every module has a dozen of these
-                inventory.calls.append(site)
-            elif isinstance(node, Global):
-                inventory.names.append(site)
-            elif kind in (str, Py2Str, bytes, bytearray, Payload):
-                inventory.strings.append(site)
-            elif kind is Archive:
-                inventory.archives.append(site)
-            elif kind is list and site.path.endswith("param_groups") and site.parent is not None:
-                inventory.param_groups.append(site)
+            inventory.add_other(site)
     return inventory
+
+
+def _is_empty_table(call: Call) -> bool:
+    """Every module has a dozen of these, for its hooks."""
+    return not call.steps and not call.args and call.name == "collections.OrderedDict"
 
 
 def _may_be_wrapped(path: str) -> bool:

@@ -7,18 +7,7 @@ from collections.abc import Collection
 from enum import Enum, auto
 from typing import NamedTuple
 
-from .._pickles.nodes import (
-    Built,
-    Call,
-    Dict,
-    FrozenSet,
-    Global,
-    Node,
-    Set,
-    State,
-    Tuple,
-    text_of,
-)
+from .._pickles.nodes import Built, Call, Dict, FrozenSet, Global, Node, Set, State, Tuple, text_of
 from .checkpoint import Archive, Checkpoint
 from .tensors import AnyTensor, Storage, StoragelessTensor, Subclassed, Tensor
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from .._errors import damaged
 from .._pickles.nodes import Built, Global, Node, State, Tuple
 from .._streaming.blobs import NO_DATA, Blob
-from .._streaming.sections import Run, Stats, Stream, View, merge
+from .._streaming.sections import Stats, Stream, View, merge
 from .._tables import limits
 from .._tables.dtypes import PACKED, DType
 
@@ -100,21 +100,6 @@ class Tensor(Built):
         self.steps = ()
         self._place(storage, offset, shape, stride, dtype)
 
-    def alike(self, storage: Storage) -> Tensor:
-        """A new, plain tensor with this geometry, over another storage of the same size and dtype.
-
-        Nothing needs checking again, and all such tensors share one shape and stride.
-        """
-        new = Tensor.__new__(Tensor)
-        new.storage, new.offset, new.end = storage, self.offset, self.end
-        new.shape, new.stride = self.shape, self.stride
-        new.dtype = new.target = self.dtype
-        new.requires_grad = new.conj = new.neg = False
-        new.hooks = new.quantizer = None
-        new.device, new.path, new.shard = "cpu", ".", ""
-        new.streams = new.steps = ()
-        return new
-
     def _place(
         self, storage: Node, offset: Node, shape: Node, stride: Node, dtype: DType | None
     ) -> None:
@@ -163,10 +148,9 @@ class Tensor(Built):
     @property
     def stats(self) -> Stats:
         """What the cast did to the data that it spans, once that has been written."""
-        if len(self.streams) != 1:
-            return merge(stream.stats for stream in self.streams)
-        stream = self.streams[0]
-        return stream.stats_of(self.output_offset) if type(stream) is Run else stream.stats
+        if len(self.streams) == 1:
+            return self.streams[0].stats
+        return merge(stream.stats for stream in self.streams)
 
 
 class StoragelessTensor(Built):
@@ -216,12 +200,6 @@ class Subclassed(Built):
 
 
 AnyTensor: TypeAlias = Tensor | StoragelessTensor
-
-
-def are_plain(nodes: list[Node]) -> bool:
-    """Whether each is a strided tensor with nothing inside it."""
-    is_each_a_tensor = set(map(type, nodes)) == {Tensor}
-    return is_each_a_tensor and not any(t.steps or t.hooks or t.quantizer for t in nodes)
 
 
 def dimensions(node: Node) -> tuple[int, ...]:

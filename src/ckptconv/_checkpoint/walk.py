@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from .._pickles.nodes import Built, Call, Dict, Global, Node, text_of
 from .._tables import limits
 from .structure import Role, device_of, groups, tensor_in
-from .tensors import Tensor, are_plain
+from .tensors import Tensor
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _REVISITS = 500_000  # slots that may be seen again, to find the other paths of shared nodes
@@ -47,20 +47,15 @@ def labels(items: Dict) -> list[str]:
     """The keys as they appear in paths: quoted where two paths would read alike."""
     keys = items[::2]
     names = [key if type(key) is str else key_text(key, at) for at, key in enumerate(keys)]
-    others = {name for name, key in zip(names, keys, strict=True) if type(key) is not str}
-    if not others and all(names) and not any("." in name for name in names):
-        return names
-    branches = {
-        name
-        for name, value in zip(names, items[1::2], strict=True)
-        if isinstance(value, list) or (type(value) is Call and tensor_in(value) is None)
-    }
-    if not branches and not others and all(names):
+    not_strings = {name for name, key in zip(names, keys, strict=True) if type(key) is not str}
+    branches = {name for name, value in zip(names, items[1::2], strict=True) if _is_branch(value)}
+    if not branches and not not_strings and all(names):
         return names
     lengths = sorted({len(name) for name in branches})[:64]
 
     def is_ambiguous(name: str) -> bool:
-        if not name or name in others:
+        """As "1" is beside the key 1, and "a.b" beside a dict that is called "a"."""
+        if not name or name in not_strings:
             return True
         return "." in name and any(name[n : n + 1] == "." and name[:n] in branches for n in lengths)
 
@@ -72,12 +67,8 @@ def labels(items: Dict) -> list[str]:
     ]
 
 
-def is_state_dict(node: Node) -> TypeGuard[Dict]:
-    """Whether it is a plain dict of plain tensors, whose keys are their labels."""
-    if type(node) is not Dict or not node or type(node[1]) is not Tensor:
-        return False
-    keys = node[::2]
-    return set(map(type, keys)) == {str} and all(keys) and are_plain(node[1::2])
+def _is_branch(node: Node) -> bool:
+    return isinstance(node, list) or (type(node) is Call and tensor_in(node) is None)
 
 
 def is_container(node: Node) -> bool:
@@ -93,8 +84,8 @@ class Walk:
     """Depth first, without recursion.
 
     A shared node is entered again under each of its paths, up to a limit, but never from inside
-    itself. Numbers and None are passed over unless `scalars` asks for them. With `in_bulk`, a dict
-    of plain tensors gives no sites: that is called with their paths, the dict and its own site.
+    itself. Numbers and None are passed over unless `scalars` asks for them. `enter` says
+    whether to go into a container.
     """
 
     def __init__(
@@ -103,13 +94,11 @@ class Walk:
         budget: limits.Budget,
         scalars: bool = False,
         enter: Callable[[Site], bool] | None = None,
-        in_bulk: Callable[[list[str], Dict, Site], None] | None = None,
     ) -> None:
         self.visits: dict[int, int] = {}
         self._roots = roots
         self._scalars = scalars
         self._enter = enter
-        self._in_bulk = in_bulk
         # A graph has no more slots than its pickle has instructions, unless objects share state.
         self._slots = 1_000_000 + 2 * budget.steps
         self._characters = limits.PATH_CHARACTERS + budget.names
@@ -154,35 +143,26 @@ class Walk:
         return True
 
     def _inside(self, site: Site, first: bool) -> Iterator[Site]:
-        path, parent, scalars = site.path, site.node, self._scalars
+        path, parent = site.path, site.node
         for holder, role, skip in groups(parent):
-            if self._in_bulk is not None and role is Role.ENTRY and is_state_dict(holder):
-                keys = holder[::2]
-                size = len(keys) * len(path) + sum(map(len, keys))
-                if not self._spend(len(holder), size, first):
-                    return
-                self._in_bulk([join(path, key) for key in keys] if path else keys, holder, site)
-                continue
             depth = site.depth + (role is not Role.INNER)
-            wanted = range(len(holder))
-            names = None
-            if type(holder) is Dict and role is not Role.INNER:
-                wanted, names = wanted[1::2], labels(holder)
-            slots = [at for at in wanted if scalars or type(holder[at]) not in _NUMBERS]
-            size = len(slots) * len(path) + sum(map(len, names or ()))
-            if not self._spend(len(holder), size, first):
+            names = labels(holder) if type(holder) is Dict and role is not Role.INNER else None
+            values = range(len(holder)) if names is None else range(1, len(holder), 2)
+            slots = [at for at in values if self._scalars or type(holder[at]) not in _NUMBERS]
+            characters = len(slots) * len(path) + sum(map(len, names or ()))
+            if not self._spend(len(holder), characters, first):
                 return
             for at in slots:
-                if at in skip:
-                    continue
-                if names is not None:
-                    here = join(path, names[at >> 1])
-                else:
-                    here = path if role is Role.INNER else join(path, str(at))
-                yield Site(here, holder[at], holder, at, role, depth, first, parent)
+                if at not in skip:
+                    label = str(at) if names is None else names[at // 2]
+                    here = path if role is Role.INNER else join(path, label)
+                    yield Site(here, holder[at], holder, at, role, depth, first, parent)
             if names is not None:
-                for at in range(0, len(holder), 2):
-                    key = holder[at]
-                    if type(key) is not str and type(key) not in _NUMBERS:
-                        here = join(path, f"<key {at >> 1}>")
-                        yield Site(here, key, holder, at, Role.KEY, depth, first, parent)
+                yield from _keys_that_are_objects(site, holder, first)
+
+
+def _keys_that_are_objects(site: Site, items: list[Node], first: bool) -> Iterator[Site]:
+    for number, key in enumerate(items[::2]):
+        if type(key) is not str and type(key) not in _NUMBERS:
+            path = join(site.path, f"<key {number}>")
+            yield Site(path, key, items, 2 * number, Role.KEY, site.depth + 1, first, site.node)

@@ -267,7 +267,7 @@ def inspect(
     printer = Printer(as_json, quiet)
     with printer.failures(source), printer.working():
         result = operation.inspect(printer.source(source), depth)
-    printer.result(lambda: [result.to_json()], inspection_text(result, everything))
+    printer.result(result, inspection_text(result, everything))
 
 
 @app.command()
@@ -293,7 +293,7 @@ def diff(
     except CheckpointError as error:
         printer.error(b if b and b in error.message else a, error)
         raise typer.Exit(2) from None
-    printer.result(lambda: [result.to_json()], diff_text(result))
+    printer.result(result, diff_text(result))
     raise typer.Exit(0 if result.equal else 1)
 
 
@@ -341,7 +341,7 @@ def run(
 def _launch(
     command: list[str], is_module: bool, report: str | None, rehearses: bool, device: str | None
 ) -> None:
-    from .._rehearsal.program import Program
+    from .._programs.launch import Program
     from .programs import launch
 
     with Printer(as_json=False, quiet=False).failures(None):

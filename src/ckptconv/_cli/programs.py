@@ -11,9 +11,9 @@ from pathlib import Path
 
 from .._errors import CheckpointError, bad_option
 from .._options import as_path, check_choice
-from .._rehearsal import session
-from .._rehearsal.explanations import explain
-from .._rehearsal.program import INTERRUPTED, Ending, Program, at_first_import_of_torch
+from .._programs import session
+from .._programs.findings.explanations import explain
+from .._programs.launch import INTERRUPTED, Ending, Program, at_first_import_of_torch
 from .._results import ProgramFinding, Rehearsal
 from .._streaming import activity
 from .._streaming.atomic import Staged, check_writable

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import sys
 from collections import Counter
@@ -15,7 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import typer
 
 from .._errors import CheckpointError, NotReady
-from .._report import Finding, Report, json_pieces
+from .._report import Finding, Report
+from .._results import Diff, Inspection
 from .._tables.findings import FINDINGS, NOTE, SEVERITIES
 from . import terminal
 from .findings_text import findings_text
@@ -42,9 +42,9 @@ class Printer(NamedTuple):
     quiet: bool
 
     def source(self, given: str) -> Source:
-        from .._trees.source import Source
+        from .._trees.naming import source_named
 
-        return Source.named(given, None if self.quiet else _tell)
+        return source_named(given, None if self.quiet else _tell)
 
     def error(self, source: object, error: CheckpointError) -> None:
         if self.as_json:
@@ -53,13 +53,11 @@ class Printer(NamedTuple):
         where = f"{source}: " if source and str(source) not in error.message else ""
         terminal.show([Line(f" {where}{error.message}", "error:", "red", wrap=2)], sys.stderr)
 
-    def result(self, as_json: Callable[[], Iterable[str]], as_text: Iterable[Line]) -> None:
-        """The JSON comes in pieces."""
+    def result(self, result: Report | Inspection | Diff, text: Iterable[Line]) -> None:
         if self.as_json:
-            for piece in itertools.chain(as_json(), "\n"):
-                terminal.write(piece)
+            terminal.write(result.to_json() + "\n")
         elif not self.quiet:
-            terminal.show(as_text)
+            terminal.show(text)
 
     def working(self) -> closing[Bar]:
         """For work that has no bytes to count."""
@@ -134,7 +132,7 @@ def run_tasks(
                     rows.append(["failed", str(task.source), outcome.code, ""])
                     code = 2
                     continue
-                printer.result(partial(json_pieces, outcome), () if batch else task.text(outcome))
+                printer.result(outcome, () if batch else task.text(outcome))
                 refused = not checking and outcome.output is None
                 if refused and (batch or printer.quiet):
                     _explain(outcome)

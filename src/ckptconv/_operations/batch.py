@@ -119,7 +119,11 @@ def assign(
     found: list[Found], choose: Callable[[Found], Destination]
 ) -> tuple[list[tuple[Source, Destination]], list[Source]]:
     """Each source with its destination, and the earlier outputs that were passed over."""
-    chosen = [(item, choose(item)) for item in found]
+    chosen = []
+    for item in found:
+        chosen.append((item, choose(item)))
+        if len(found) > 1:  # the disk may not have room for all of them unpacked at once
+            item.source.gunzipped.forget()
     outputs = {place(destination.path): item for item, destination in chosen}
     jobs, passed = [], []
     taken: dict[Path, Source] = {}

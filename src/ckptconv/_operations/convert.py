@@ -64,7 +64,7 @@ def _convert(
 ) -> Report:
     source, destination = job.source, job.destination
     with (
-        opened(source, job.options, destination.writer, destination.whole) as work,
+        opened(source, job.options, destination.flag, destination.whole) as work,
         ExitStack() as stack,
     ):
         _protect_what_was_read(work, protected, destination)

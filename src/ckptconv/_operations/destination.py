@@ -13,10 +13,9 @@ from .._shell import path_word
 from .._tables.formats import Format
 from .._tables.libraries import archive_kind
 from .._trees.source import Source
-from .._writers import PT, WRITERS, writer_for_flag, writer_named
-from .._writers.writer import Writer
+from .._writers import FLAG_BY_SUFFIX, FLAGS, Request, choose_writer
 from . import names
-from .names import BY_SUFFIX, TORCH_SUFFIXES
+from .names import TORCH_SUFFIXES
 
 REPORT_SUFFIX = ".report.json"
 
@@ -41,7 +40,7 @@ class Asked(NamedTuple):
 class Destination(NamedTuple):
     asked: Asked
     path: Path
-    writer: Writer | None  # None for the source's own kind of file
+    flag: str | None  # the format that is asked for, by --format or by the output's name
     report: Path | None
     whole: bool  # a model's folder or archive, whose parts have their own writers
     is_folder: bool
@@ -67,34 +66,35 @@ def choose_destination(source: Source, options: Options, asked: Asked) -> Destin
         raise bad_option("Give -o or --out-dir, not both.")
     kind = sniff(source)
     if options.format:
-        check_choice("--format", options.format, dict.fromkeys(w.flag for w in WRITERS if w.flag))
+        check_choice("--format", options.format, FLAGS)
     whole = _stays_whole(source, kind, options, output)
-    writer = (
-        None if whole else _choose_writer(kind, options, output.suffix.lower() if output else "")
-    )
-    is_folder = kind.is_folder if whole else writer is not None and writer.format.is_folder
+    flag = None if whole else _format_asked_for(kind, options, output)
+    is_folder = kind.is_folder if whole else bool(options.max_shard_size)
     if os.fspath(asked.output or "").endswith(("/", os.sep)) and not is_folder:
         raise bad_option(f"{asked.output} names a folder. Give -o a file's name, or use --out-dir.")
     if output is None:
-        name = names.default_name(source, kind, writer, options, whole)
+        likely = choose_writer(Request(kind, flag, in_shards=is_folder))
+        name = names.default_name(source, kind, likely, options, whole)
         path = names.default_path(source, name, options.target, asked.out_dir)
     else:
         path = names.named(output)
         names.check_name(path, source, whole, is_folder)
-    if not whole and writer is None and names.asks_for_torch_load(path, source):
-        writer = PT
+    if not whole and flag is None and names.asks_for_torch_load(path, source):
+        flag = "pt"
     report = default_report(path) if asked.report is True else asked.report or None
     for place in filter(None, (path, report)):
         names.refuse_hub_cache(place)
-    return Destination(asked, path, writer, report, whole, is_folder)
+    return Destination(asked, path, flag, report, whole, is_folder)
 
 
 def _stays_whole(source: Source, kind: Format, options: Options, output: Path | None) -> bool:
     """An archive of a checkpoint alone is only packing, unless -o has its suffix."""
     suffix = output.suffix.lower() if output else ""
-    names_a_checkpoint = suffix in (*TORCH_SUFFIXES, *BY_SUFFIX)
+    names_a_checkpoint = suffix in (*TORCH_SUFFIXES, *FLAG_BY_SUFFIX)
     if kind.is_folder:
-        return not names_a_checkpoint or (bool(options.max_shard_size) and suffix not in BY_SUFFIX)
+        return not names_a_checkpoint or (
+            bool(options.max_shard_size) and suffix not in FLAG_BY_SUFFIX
+        )
     if not (kind.is_archive or kind.in_archive) or options.takes_weights_out:
         return False
     if output is None:
@@ -105,27 +105,19 @@ def _stays_whole(source: Source, kind: Format, options: Options, output: Path | 
     return own is not None and archive_kind(output.name) == own
 
 
-def _choose_writer(kind: Format, options: Options, suffix: str) -> Writer | None:
-    """By the flags and the suffix of -o, or else by what the source seems to be."""
-    if suffix in BY_SUFFIX:
-        return _writer_by_suffix(suffix, options)
+def _format_asked_for(kind: Format, options: Options, output: Path | None) -> str | None:
+    """By the flags and the suffix of -o, which must agree, or else by the source's own."""
+    suffix, flag = output.suffix.lower() if output else "", options.format
+    if suffix in FLAG_BY_SUFFIX:
+        if options.max_shard_size:
+            raise bad_option("--max-shard-size writes a folder. Give -o a folder's name.")
+        if flag not in (None, FLAG_BY_SUFFIX[suffix]):
+            raise bad_option(f"torch.load would misread a {flag} file named {suffix}. Change -o.")
+        return FLAG_BY_SUFFIX[suffix]
     if options.max_shard_size:
-        return writer_for_flag(options.format or "safetensors", is_folder=True)
-    own, names_a_torch_file = writer_named(kind.written_as), suffix in TORCH_SUFFIXES
-    flag = options.format
-    if names_a_torch_file and flag not in (None, PT.flag):
+        return flag or "safetensors"
+    if suffix not in TORCH_SUFFIXES:
+        return flag or kind.flag
+    if flag not in (None, "pt"):
         raise bad_option(f"torch.load cannot read a {flag} file named {suffix}. Change -o.")
-    if not flag and (own.holds_only_weights or kind.is_folder):
-        flag = PT.flag if names_a_torch_file else own.flag
-    return writer_for_flag(flag)
-
-
-def _writer_by_suffix(suffix: str, options: Options) -> Writer:
-    writer = BY_SUFFIX[suffix]
-    if options.max_shard_size:
-        raise bad_option("--max-shard-size writes a folder. Give -o a folder's name.")
-    if options.format and options.format != writer.flag:
-        raise bad_option(
-            f"torch.load would misread a {options.format} file named {suffix}. Change -o."
-        )
-    return writer
+    return "pt" if kind.is_folder else flag

@@ -12,9 +12,9 @@ from .._checkpoint.walk import Walk
 from .._checkpoint.weights import unquoted
 from .._errors import OptionError, ReadError, bad_option
 from .._options import Options
-from .._passes.arrays import make_tensors
 from .._passes.conversion import Conversion
-from .._passes.state_dict import weights_of
+from .._passes.reshape.arrays import make_tensors
+from .._passes.reshape.state_dict import weights_of
 from .._pickles.nodes import Global
 from .._results import Diff, TensorDiff
 from .._streaming import activity

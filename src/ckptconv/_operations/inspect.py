@@ -15,7 +15,7 @@ from .._checkpoint.walk import Site, Walk
 from .._errors import bad_option
 from .._options import Options
 from .._passes.conversion import Conversion
-from .._passes.source_warnings import report_dangers, report_remarks, survey_source
+from .._passes.verdict.source_warnings import report_dangers, report_remarks, survey_source
 from .._pickles.nodes import Global, Node, Payload, text_of
 from .._results import Inspection, TensorInfo, TreeRow
 from .._trees.source import Source

@@ -14,7 +14,6 @@ from .._runtime.loading import check_weights_only, torch_load
 from .._streaming.atomic import write_errors
 from .._tables.findings import FINDINGS
 from .._trees.source import Source
-from .._writers import PT
 from .._writers.writer import OutputFile
 from .destination import Asked
 from .steps import opened
@@ -39,7 +38,7 @@ def load(source: Source, device: torch.device, options: Options, weights_only: b
 def _write(
     source: Source, device: str, options: Options, weights_only: bool, file: IO[bytes]
 ) -> OutputFile:
-    with opened(source, options, PT, whole=False) as work:
+    with opened(source, options, "pt", whole=False) as work:
         for conversion in work.parts:
             conversion.device, conversion.loads, conversion.trusted = device, True, not weights_only
         work.run_passes()

@@ -11,11 +11,10 @@ from .._readers import OWN_SUFFIXES, SUFFIXES
 from .._tables.formats import FOREIGN_SUFFIXES, PICKLE, Format
 from .._tables.libraries import MEMBER_SUFFIXES, archive_kind, archive_suffix
 from .._trees.source import Source
-from .._writers import PT, WRITERS
+from .._writers import FLAG_BY_SUFFIX
 from .._writers.writer import Writer
 
 TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
-BY_SUFFIX = {writer.suffix: writer for writer in WRITERS if writer.suffix}
 _PACKING = (".gz", ".tgz", ".zip")
 _REPOSITORIES = ("models--", "datasets--", "spaces--")
 
@@ -42,18 +41,18 @@ def _split(name: str) -> tuple[str, str]:
     return (stem, suffix) if is_known or (suffix[1:2].isalpha() and not is_packed) else (name, "")
 
 
-def _file_suffix(old: str, kind: Format, writer: Writer | None, options: Options) -> str:
-    if writer is not None and writer.suffix:
+def _file_suffix(old: str, kind: Format, writer: Writer, options: Options) -> str:
+    if writer.suffix:
         return writer.suffix
-    if options.format == PT.flag or options.state_dict:
+    if options.format == "pt" or options.state_dict:
         return old if old.lower().endswith(TORCH_SUFFIXES) else ".pt"
-    misleads = old.lower() in ("", ".nemo", ".mar", *BY_SUFFIX, *OWN_SUFFIXES)
+    misleads = old.lower() in ("", ".nemo", ".mar", *FLAG_BY_SUFFIX, *OWN_SUFFIXES)
     misleads |= kind.in_archive and old.lower() == ".tar"
     return (".pkl" if kind is PICKLE else ".pt") if misleads else old
 
 
 def default_name(
-    source: Source, kind: Format, writer: Writer | None, options: Options, whole: bool
+    source: Source, kind: Format, writer: Writer, options: Options, whole: bool
 ) -> tuple[str, str]:
     """Its stem and its suffix."""
     path = named(source.whole)
@@ -64,8 +63,7 @@ def default_name(
         suffix = "" if kind.is_folder else archive_suffix(path.name) or _split(path.name)[1]
         return path.name.removesuffix(suffix), suffix
     stem, suffix = _split(path.name)
-    is_folder = writer is not None and writer.format.is_folder
-    return stem, "" if is_folder else _file_suffix(suffix, kind, writer, options)
+    return stem, "" if writer.format.is_folder else _file_suffix(suffix, kind, writer, options)
 
 
 def default_path(source: Source, name: tuple[str, str], target: str, out_dir: Path | None) -> Path:

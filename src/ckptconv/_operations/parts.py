@@ -18,15 +18,11 @@ from .._readers.embedded import open_embedded
 from .._readers.json_file import object_or_empty
 from .._tables.libraries import CONFIG, KEEPS_DTYPE, SHARD_READERS, TRAINING_STATE
 from .._trees.source import is_index_name
-from .._writers import settle_writer
-from .._writers.whole import part_writer
-from .._writers.writer import Writer
+from .._writers import Request, choose_writer
 
 
-def add_parts(
-    whole: WholeConversion, context: Context, writer: Writer | None, writes: bool
-) -> None:
-    """`writer` is for a source that becomes one checkpoint."""
+def add_parts(whole: WholeConversion, context: Context, flag: str | None, writes: bool) -> None:
+    """`flag` is the format asked of a source that becomes one checkpoint."""
     model, matches = whole.model, Matches()
     if whole.options.variant and not model.format.is_folder:
         raise bad_option(
@@ -38,41 +34,55 @@ def add_parts(
         _name_tensors(inventory, f"{part.label}:" if part.label else "")
         options = _options_for(part, model, whole.options) if model.is_whole else whole.options
         if model.is_whole and writes:
-            flag = options.format or ("safetensors" if options.max_shard_size else None)
-            own = part_writer(part, flag, in_shards=bool(options.max_shard_size))
+            request = _request_for(part, options)
         else:
-            own = settle_writer(writer, part.checkpoint.format, options.state_dict)
+            in_shards = bool(options.max_shard_size)
+            request = Request(part.checkpoint.format, flag, in_shards, options.state_dict)
+        writer = choose_writer(request)
         whole.parts.append(
             Conversion(
-                whole.source, model, part, options, own, whole.files, budget, inventory, matches
+                whole.source, model, part, options, writer, whole.files, budget, inventory, matches
             )
         )
     if model.is_whole and writes:
         _refuse_unused_options(whole)
 
 
+def _request_for(part: Part, options: Options) -> Request:
+    """In a whole model, only a library's weights may change their format."""
+    kind = part.shards.format if part.shards else part.checkpoint.format
+    if part.weights is None or kind.has_code:
+        return Request(kind, kind.flag)
+    flag = options.format or ("safetensors" if options.max_shard_size else kind.flag)
+    return Request(kind, flag, in_shards=bool(part.shards or options.max_shard_size))
+
+
 def _options_for(part: Part, model: Model, options: Options) -> Options:
-    """Files that a library does not name, and an archive's members, keep their shape."""
     options = replace(options, drop=tuple(p for p in options.drop if p not in model.patterns_used))
     if part.weights is None:
-        kept = replace(options, format=None, select=None, state_dict=False, max_shard_size=None)
-        kept = replace(kept, dtype=None, keep=()) if part.name in KEEPS_DTYPE else kept
-        if re.fullmatch(TRAINING_STATE, posixpath.basename(part.name)):
-            kept = replace(kept, dequantize=False)
-        if model.parts[0].weights is not None:
-            kept = replace(kept, rename=(), strip_prefix=False, tied="all")
-        return kept
+        return _for_other_file(part, model, options)
     folder = part.weights.folder
     config = object_or_empty(model.files.get(posixpath.join(folder, CONFIG)))
-    may_shard = part.shards or any(key in config for key in SHARD_READERS)
     is_pinned = config.get("transformers_weights") == part.name  # so its name must stay
-    may_shard = may_shard and (part.shards or not is_pinned)
+    may_shard = part.shards or (not is_pinned and any(key in config for key in SHARD_READERS))
     return replace(
         options,
         format=None if is_pinned else options.format,
         select=None if folder else options.select,
         max_shard_size=options.max_shard_size if may_shard else None,
     )
+
+
+def _for_other_file(part: Part, model: Model, options: Options) -> Options:
+    """Files that a library does not name, and an archive's members, keep their shape."""
+    options = replace(options, format=None, select=None, state_dict=False, max_shard_size=None)
+    if part.name in KEEPS_DTYPE:
+        options = replace(options, dtype=None, keep=())
+    if re.fullmatch(TRAINING_STATE, posixpath.basename(part.name)):
+        options = replace(options, dequantize=False)
+    if model.parts[0].weights is not None:
+        options = replace(options, rename=(), strip_prefix=False, tied="all")
+    return options
 
 
 def _refuse_unused_options(whole: WholeConversion) -> None:

@@ -6,20 +6,19 @@ import dataclasses
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from .._errors import WriteError
 from .._options import Options
 from .._readers.layout import configs_beside
-from .._report import Report, json_pieces, report_from_dict
+from .._report import Report, as_json, public_fields, report_from_dict
 from .._streaming.files import Files
 from .._trees.folder import names_in, stamps
 from .._trees.source import Source
 from .._version import __version__
 from .destination import Destination
-
-_TAIL = 1 << 20
 
 
 def describe_run(source: Source, destination: Destination, options: Options) -> dict[str, Any]:
@@ -48,29 +47,18 @@ def _source_id(provenance: dict[str, Any]) -> object:
     return provenance.get("source_id") or _digest(str(provenance.get("source")))
 
 
-def read_report(path: Path, whole: bool = False) -> dict[str, Any] | None:
-    """The report at `path`, if it is one of ours. Unless `whole`, it may have only `provenance`."""
+def read_report(path: Path) -> dict[str, Any] | None:
+    """The report at `path`, if it is one of ours."""
     try:
         if not path.is_file():
             return None
         with path.open("rb") as file:
-            if b'"schema_version"' not in file.read(64):
+            if b'"schema_version"' not in file.read(64):  # it could be a checkpoint of any size
                 return None
-            last = b"" if whole else _last_field(file)
-        data = json.loads(b"{" + last if last else path.read_bytes())
+        data = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
     return data if isinstance(data, dict) and isinstance(data.get("provenance"), dict) else None
-
-
-def _last_field(file: IO[bytes]) -> bytes:
-    """`provenance`, in a long report that is still laid out as we wrote it."""
-    size = file.seek(0, os.SEEK_END)
-    if size <= _TAIL:
-        return b""
-    file.seek(size - _TAIL)
-    _, found, rest = file.read().rpartition(b'\n  "provenance": {"')
-    return found + rest if found else b""
 
 
 def made_output(report: dict[str, Any] | None, output: Path) -> bool:
@@ -91,7 +79,7 @@ def up_to_date(destination: Destination, run: dict[str, Any], verify: bool) -> R
     if data is None or any(data["provenance"].get(k) != v for k, v in expected.items()):
         return None
     try:
-        report = report_from_dict(read_report(destination.record, whole=True) or {})
+        report = report_from_dict(data)
     except (KeyError, TypeError, ValueError):
         return None
     return report if report.verified or not verify else None
@@ -145,5 +133,19 @@ def _check_kind(path: Path, is_folder: bool) -> None:
 
 
 def write_report(report: Report, provenance: dict[str, Any], file: IO[bytes]) -> None:
-    """One field a line, and one change or finding a line."""
-    file.writelines(piece.encode() for piece in json_pieces(report, {"provenance": provenance}))
+    file.writelines(f"{line}\n".encode() for line in _lines(report, provenance))
+
+
+def _lines(report: Report, provenance: dict[str, Any]) -> Iterator[str]:
+    """One for each field, change and finding, so that `grep` is of use."""
+    yield "{"
+    for name, value in public_fields(report).items():
+        if name in ("changes", "findings") and value:
+            yield f'  "{name}": ['
+            yield from (f"    {as_json(item.to_dict())}," for item in value[:-1])
+            yield f"    {as_json(value[-1])}"
+            yield "  ],"
+        else:
+            yield f'  "{name}": {as_json(value)},'
+    yield f'  "provenance": {as_json(provenance)}'
+    yield "}"

@@ -18,10 +18,10 @@ from .._checkpoint.model import Wanted
 from .._checkpoint.tensors import Tensor
 from .._errors import NotReady
 from .._options import Options
-from .._passes import PASSES, WHOLE_PASSES
+from .._passes import STAGES, WHOLE_PASSES
 from .._passes.conversion import Conversion, WholeConversion
-from .._passes.copies import leave_out_blocked_copies
-from .._passes.losses import report_losses
+from .._passes.dtypes.losses import report_losses
+from .._passes.model.copies import leave_out_blocked_copies
 from .._readers import read_source
 from .._report import Change, Finding, Report
 from .._streaming import activity
@@ -33,7 +33,7 @@ from .._tables.findings import BLOCKER, SEVERITIES
 from .._tables.formats import Format
 from .._trees.source import Source
 from .._writers.whole import copy_of, part_name
-from .._writers.writer import Contents, OutputFile, Writer
+from .._writers.writer import Contents, OutputFile
 from .collector import collector_paused
 from .nested import check_packed
 from .parts import add_parts
@@ -48,11 +48,11 @@ Opener = Callable[[OutputFile], AbstractContextManager[IO[bytes] | None]]
 def opened(
     source: Source,
     options: Options,
-    writer: Writer | None = None,
+    flag: str | None = None,
     whole: bool | None = None,
     wants_data: bool = True,
 ) -> Iterator[Work]:
-    """Parse the source. Without a `writer`, the output would be of the source's own kind.
+    """Parse the source. `flag` is the format that is asked for, as in a Destination.
 
     `whole` says whether the output is a whole model. It is None where there will be no output.
     """
@@ -60,7 +60,7 @@ def opened(
     with collector_paused(), reading(wants_data) as files:
         model, context = read_source(source, files, Wanted(whole, options.variant, options.drop))
         work = Work(source, model, options, files, as_read=[p.checkpoint for p in model.parts])
-        add_parts(work, context, writer, writes=whole is not None)
+        add_parts(work, context, flag, writes=whole is not None)
         yield work
         if wants_data:
             source.finished()
@@ -91,7 +91,7 @@ class Work(WholeConversion):
 
     def run_passes(self) -> None:
         activity.note("Looking at each tensor")
-        for run in PASSES:
+        for run in itertools.chain(*STAGES):
             for conversion in self.parts:
                 run(conversion)
         for run_whole in WHOLE_PASSES:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from .._errors import CheckpointError
 from .._options import Options
-from .._passes.copies import leave_out_blocked_copies
-from .._passes.losses import report_losses
+from .._passes.dtypes.losses import report_losses
+from .._passes.model.copies import leave_out_blocked_copies
 from .._report import Finding, Report, Snippet
 from .._shell import path_word
 from .._streaming.engine import write_sections
@@ -79,7 +79,7 @@ class Advisor:
             place = choose_destination(self._source, options, self._asked)
             if options.best_effort:
                 return []
-            with opened(self._source, options, place.writer, place.whole, wants_data=False) as work:
+            with opened(self._source, options, place.flag, place.whole, wants_data=False) as work:
                 work.run_passes()
                 if self._reads_data and not work.blocked:
                     self._measure(work)

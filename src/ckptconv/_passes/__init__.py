@@ -4,70 +4,62 @@ Each pass is a function of a Conversion, and decides for itself whether it appli
 of a model go through one pass before any goes through the next. WHOLE_PASSES come last.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
-from . import (
-    archives,
-    arrays,
+from .code import fx_code, script
+from .conversion import Conversion, WholeConversion
+from .dtypes import cast, module_arrays, spare
+from .model import archives, config, copies, left_out, missing_parts
+from .portable import (
     buffers,
-    cast,
-    config,
-    copies,
-    dequantize,
     devices,
-    drop,
-    fx_code,
-    left_out,
-    missing_parts,
+    dtensors,
     numpy_scalars,
     old_layers,
     optimizers,
-    pieces,
-    quantization_config,
-    quantized,
-    quantized_classes,
     remembered,
-    rename,
-    reshape,
-    script,
-    select,
-    source_warnings,
-    spare,
-    state_dict,
-    strip_prefix,
-    target_rules,
-    tied,
     values,
     wrappers,
 )
-from .conversion import Conversion, WholeConversion
+from .quantized import classes, dequantize, layers, quantization_config
+from .reshape import arrays, drop, rename, select, state_dict, stock, strip_prefix, tied
+from .verdict import pieces, source_warnings, target_rules
 
-PASSES: tuple[Callable[[Conversion], None], ...] = (
-    # These need the whole source.
+Stage = tuple[Callable[[Conversion], None], ...]
+
+# Sees the whole source, so that no flag can hide a fault by cutting away its sign.
+SURVEY: Stage = (
     source_warnings.survey_source,
-    pieces.unwrap_whole_dtensors,
+    dtensors.unwrap_whole_dtensors,
     arrays.take_arrays_as_weights,
     pieces.find_part_of_model,
-    quantized.find_quantized,
-    quantized_classes.find_quantized_classes,
+    layers.find_quantized,
+    classes.find_quantized_classes,
     spare.choose_spared,
     spare.require_matches,
     strip_prefix.find_wrappers,
-    # These cut content away, so that it cannot block what is kept.
-    reshape.refuse_to_cut_code,
+)
+# Takes content away, so that it cannot block what is kept.
+CUT: Stage = (
+    stock.refuse_to_cut_code,
     drop.drop,
     drop.require_matches,
     dequantize.dequantize,
     select.select,
     state_dict.extract_state_dict,
     tied.keep_first_names,
-    reshape.take_stock,
+    stock.take_stock,
     strip_prefix.strip_prefix,
-    # These edit what is left.
+)
+# Changes what is left. The inventory holds only what will be written.
+EDIT: Stage = (
     dequantize.remove_metadata,
-    cast.cast,
+    cast.choose_targets,
+    layers.protect_quantized,
+    classes.protect_quantized_classes,
+    cast.agree_on_overlaps,
+    spare.note_spared,
+    cast.keep_quantizers,
     cast.record_casts,
     devices.move_tensors,
     values.check_generators,
@@ -81,12 +73,14 @@ PASSES: tuple[Callable[[Conversion], None], ...] = (
     script.rewrite_scripts,
     fx_code.rewrite_graph_modules,
     remembered.move_cpus,
-    arrays.cast_arrays,
+    module_arrays.cast_arrays,
     strip_prefix.note_prefixes,
     rename.rename,
     rename.require_matches,
     archives.mark_changed,
-    # These look at the result.
+)
+# Looks at the result, and changes no tensor.
+JUDGE: Stage = (
     target_rules.apply_target_rules,
     source_warnings.report_remarks,
     source_warnings.report_dangers,
@@ -94,6 +88,8 @@ PASSES: tuple[Callable[[Conversion], None], ...] = (
     pieces.find_missing_data,
     pieces.find_shards_of_tensors,
 )
+STAGES = (SURVEY, CUT, EDIT, JUDGE)
+
 WHOLE_PASSES: tuple[Callable[[WholeConversion], None], ...] = (
     left_out.list_left_out,
     quantization_config.remove_quantization,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._checkpoint.checkpoint import Checkpoint, Remark
 from .._checkpoint.inventory import Inventory, shown
@@ -24,6 +24,11 @@ from .._writers.writer import Writer
 
 if TYPE_CHECKING:
     from .._quantization.survey import Survey
+
+
+class Dequantized(NamedTuple):
+    scheme: str
+    dtype: DType  # of the plain weight, unless --dtype applies
 
 
 @dataclass(kw_only=True, eq=False)
@@ -82,7 +87,6 @@ class Conversion(Notes):
     remarks: list[Remark] = field(default_factory=list)  # its reader's
     operators_from: set[str] = field(default_factory=set)  # the packages that its code calls
     is_edited: bool = False  # whether a pass has taken entries out
-    was_flat: bool = False  # whether making a state dict of it changed nothing
     from_arrays: bool = False  # whether its tensors were numpy arrays
     trusted: bool = False  # whether it will be loaded with weights_only=False
     path: str = ""  # of the root, in the source
@@ -91,8 +95,7 @@ class Conversion(Notes):
     cast_changes: list[Change] = field(default_factory=list)  # one for each of those
     spared: dict[AnyTensor, str] = field(default_factory=dict)  # from --dtype, with the reason
     survey: Survey | None = None  # of its quantized layers, if it may have any
-    # For each new weight: its scheme, its dtype unless --dtype applies, and what it replaces.
-    dequantized: dict[AnyTensor, tuple[str, DType, AnyTensor]] = field(default_factory=dict)
+    dequantized: dict[AnyTensor, Dequantized] = field(default_factory=dict)  # by the new weight
     not_dequantized: dict[str, str] = field(default_factory=dict)  # by path, the reason
     # For each tensor inside a quantized object: that object's path, and its library.
     in_quantized_class: dict[AnyTensor, tuple[str, str]] = field(default_factory=dict)

@@ -6,7 +6,8 @@ import math
 from typing import Any
 
 from .._checkpoint.tensors import Tensor
-from .._streaming.recipe import Expanded, Numbers, Recipe
+from .._streaming.expanded import Expanded
+from .._streaming.recipe import Numbers, Recipe
 from .._tables.dtypes import FLOAT32, UINT8
 from .layer import Candidate, Scheme, json_in, need, numbers, scaled, size_of, values_in
 

@@ -60,7 +60,7 @@ def sniff(source: Source) -> formats.Format:
     """A quick look, for naming the output. If it fails, reading the source will say why."""
     try:
         with reading(wants_data=False) as files:
-            found = source.open(files)
+            found = source.open(files)._replace(gunzipped=source.gunzipped)
             look = _reader_for(found).sniff
             return (look and look(found, files)) or formats.ZIP
     except ReadError as error:
@@ -75,7 +75,7 @@ def new_context(files: Files, wanted: Wanted) -> Context:
 
 def read_source(source: Source, files: Files, wanted: Wanted) -> tuple[Model, Context]:
     context = new_context(files, wanted)
-    found = source.open(files)
+    found = source.open(files)._replace(gunzipped=source.gunzipped)
     result = _reader_for(found).read(found, context)
     if isinstance(result, Checkpoint):
         part = Part(result, original=found.blob)

@@ -14,7 +14,8 @@ from .reader import Reader
 
 
 def _read(found: Input, context: Context) -> Checkpoint | Model:
-    inner = Input.of(gunzip(found.blob, context.files), found.name)
+    unpack = found.gunzipped.take if found.gunzipped else gunzip
+    inner = Input.of(unpack(found.blob, context.files), found.name)
     if context.wanted.whole is False or not tar.READER.matches(inner):
         return archive.unwrapped(inner.blob, "gzip", context)
     result = tar.READER.read(inner, context)
@@ -27,8 +28,8 @@ def _read(found: Input, context: Context) -> Checkpoint | Model:
 
 def _sniff(found: Input, files: Files) -> Format | None:
     start = Input(head=gunzip_head(found.blob.read(0, 1 << 14)))
-    if tar.READER.matches(start):
-        return tar.sniff(Input.of(gunzip(found.blob, files)), files)
+    if tar.READER.matches(start) and found.gunzipped:  # a tar lists its members only as it goes
+        return tar.sniff(Input.of(found.gunzipped.keep(found.blob)), files)
     return SAFETENSORS if safetensors.READER.matches(start) else None
 
 

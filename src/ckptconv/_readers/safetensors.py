@@ -8,7 +8,7 @@ from typing import Any
 
 from .._checkpoint.checkpoint import TRAILING_BYTES, Checkpoint
 from .._checkpoint.dialect import Context
-from .._checkpoint.tensors import Storage, Tensor
+from .._checkpoint.tensors import Storage, Tensor, dimensions
 from .._errors import damaged, truncated, unsupported
 from .._pickles.nodes import Dict, Pickle
 from .._streaming.blobs import Blob
@@ -73,17 +73,18 @@ def _read_header(blob: Blob) -> tuple[dict[str, Any], int, int]:
     return header, start, end
 
 
-def _first_of_its_kind(name: str, entry: dict[str, Any]) -> Tensor:
+def _tensor(name: str, entry: dict[str, Any], data: Blob) -> Tensor:
     """The library has checked that every tensor's size follows from its dtype and shape."""
+    if type(entry["dtype"]) is not str:  # the library takes {"F32": null} as well
+        raise damaged("its safetensors header is not valid")
     dtype, shape = BY_SAFETENSORS.get(entry["dtype"]), entry["shape"]
     if dtype is None or (dtype is FLOAT4 and shape[-1] % 2):
         raise unsupported(f"torch has no dtype for the {entry['dtype']} tensor {name}")
-    if len(shape) > limits.DIMENSIONS:
-        raise limits.exceeded(f"a tensor has more than {limits.DIMENSIONS} dimensions")
     if dtype is FLOAT4:
         shape[-1] //= 2  # torch counts the pairs
     first, last = entry["data_offsets"]
-    return Tensor(Storage(dtype, last - first, "cpu"), 0, shape, row_major(shape))
+    storage = Storage(dtype, last - first, "cpu", data.slice(first, last - first))
+    return Tensor(storage, 0, shape, row_major(dimensions(shape)))
 
 
 def read(found: Input, context: Context) -> Checkpoint:
@@ -91,16 +92,9 @@ def read(found: Input, context: Context) -> Checkpoint:
     header, start, end = _read_header(blob)
     metadata = header.pop(METADATA, None) or {}
     context.budget.spend(steps=len(header))
-    root, firsts = Dict(), dict[tuple[object, ...], Tensor]()
-    source, start, checksum = blob.source, blob.offset + start, blob.checksum
+    root, data = Dict(), blob.after(start)
     for name, entry in header.items():
-        if type(kind := entry["dtype"]) is not str:  # the library takes {"F32": null} as well
-            raise damaged("its safetensors header is not valid")
-        if (first := firsts.get(key := (kind, *entry["shape"]))) is None:
-            first = firsts[key] = _first_of_its_kind(name, entry)
-        size = first.storage.size
-        data = Blob(source, start + entry["data_offsets"][0], size, checksum)
-        root += name, first.alike(Storage(first.dtype, size, "cpu", data))
+        root += name, _tensor(name, entry, data)
     checkpoint = Checkpoint(SAFETENSORS, {"data": Pickle(root)}, metadata=metadata)
     if end < blob.size:  # the library rejects such a file, so no program can be using a few bytes
         checkpoint.wrapping.append("safetensors with trailing bytes")

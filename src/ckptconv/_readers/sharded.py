@@ -10,7 +10,6 @@ from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.dialect import Context
 from .._checkpoint.model import Part, Shards, WeightsName
 from .._checkpoint.structure import entries, tensor_in, values_of
-from .._checkpoint.tensors import Tensor
 from .._errors import ReadError
 from .._pickles.nodes import Dict, Node, Pickle
 from .._streaming import activity
@@ -108,6 +107,6 @@ def _add_shard(
         raise _invalid(f"{name} is not a state dict")
     merged.root += itertools.chain.from_iterable(held.items())
     for value in held.values():
-        if (tensor := value if type(value) is Tensor else tensor_in(value)) is not None:
+        if (tensor := tensor_in(value)) is not None:
             tensor.shard = name
     return held

@@ -6,7 +6,7 @@ from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.dialect import Context
 from .._checkpoint.model import Model
 from .._streaming.files import Files
-from .._tables.formats import ZIP, Format
+from .._tables.formats import Format
 from .._trees.source import Input
 from . import archive
 from .reader import Reader
@@ -30,7 +30,7 @@ def sniff(found: Input, files: Files) -> Format | None:
 
     members = archive.members_of(read_tar(found.blob, torch_tar.MEMBERS).walk(), files)
     kind = None if members.keys() >= torch_tar.MEMBERS else archive.sniff(members)
-    return kind._replace(written_as=ZIP.written_as) if kind else None
+    return kind._replace(flag=None) if kind else None
 
 
 READER = Reader(lambda found: found.head[257:262] == b"ustar", _read, sniff)

@@ -1,1 +1,1 @@
-"""The only code that imports torch: `load` and --verify."""
+"""The calls to torch behind `load` and --verify."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from .._streaming.recipe import Expanded, Numbers
+from .._streaming.expanded import Expanded
+from .._streaming.recipe import Numbers
 
 
 class ExpandedByTorch(Expanded):

@@ -14,7 +14,7 @@ import torch
 from .._checkpoint.tensors import Tensor
 from .._errors import CheckpointError, WriteError
 from .._options import Options
-from .._streaming.recipe import Expanded
+from .._streaming.expanded import Expanded
 from .._streaming.tiles import boxes, footprint, read_box
 from .._tables.dtypes import PACKED, DType
 from .._tables.formats import PICKLE, SAFETENSORS, TORCHSCRIPT, ZIP, Format

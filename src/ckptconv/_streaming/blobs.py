@@ -164,7 +164,7 @@ class Checksum:
 
 
 class BlobFile(io.RawIOBase):
-    """A blob as a file, for zipfile and tarfile to read directories from."""
+    """A blob as a file. `read` is for zipfile and tarfile, and stops at a directory's limit."""
 
     def __init__(self, blob: Blob) -> None:
         self._blob = blob
@@ -173,6 +173,15 @@ class BlobFile(io.RawIOBase):
 
     def seekable(self) -> bool:
         return True
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._blob.read(self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
     def seek(self, offset: int, whence: int = 0) -> int:
         position = offset + (0, self._position, self._blob.size)[whence]

@@ -1,7 +1,7 @@
 """Writes planned sections: read, check the CRC, cast, measure, write, a chunk at a time.
 
-Large streams are cut into chunks and shared among a few threads. Runs of small sections are one
-job, with one kernel call and one write, because per-tensor overhead would otherwise dominate.
+Large streams are cut into chunks and shared among a few threads. Neighbouring small sections
+are one job, with one kernel call and one write, as a call for each would take longer than its work.
 """
 
 from __future__ import annotations
@@ -15,16 +15,16 @@ from typing import IO, TYPE_CHECKING, TypeAlias
 
 from .._tables.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
 from . import small_casts
-from .blobs import Blob, Checksum, crc32, crc32_combine
-from .files import DiskFile
-from .recipe import Expanded
-from .sections import SMALL, Columns, Gather, Late, Run, Section, Stats, Stream, merge, row_major
+from .blobs import Checksum, crc32, crc32_combine
+from .expanded import Expanded
+from .sections import Gather, Late, Section, Stats, Stream, merge, row_major
 
 if TYPE_CHECKING:
     from .kernels import Caster
     from .tiles import Box
 
 CHUNK = 1 << 20
+_SMALL = 1 << 17  # the most bytes in a stream that is written together with its neighbours
 _THREADS = 4
 
 
@@ -49,7 +49,7 @@ class _Worker:
 
     def cast(
         self, raw: bytes | memoryview, source: DType, target: DType, starts: Sequence[int] = (0,)
-    ) -> tuple[memoryview, Columns]:
+    ) -> tuple[memoryview, list[Stats]]:
         is_simple = self._avoids_numpy and source is FLOAT64 and target is FLOAT32
         result = small_casts.cast(raw, starts) if is_simple else None
         return result or self.caster.cast(raw, source, target, starts)
@@ -77,18 +77,6 @@ def _little_endian(data: bytes | memoryview, dtype: DType) -> memoryview:
     return swapped(data, dtype).data
 
 
-def _read_together(blobs: list[Blob]) -> list[bytes]:
-    """With one call where they lie close together in one file, as a zip's members do."""
-    if len(blobs) > 2 and type(file := blobs[-1].source) is DiskFile:
-        near = [blob for blob in blobs if blob.source is file]
-        start = min([blob.offset for blob in near])
-        end = max([blob.offset + blob.size for blob in near])
-        if len(near) == len(blobs) and end - start <= 4 * CHUNK:
-            span = file.read(start, end - start)
-            return [span[blob.offset - start : blob.offset - start + blob.size] for blob in blobs]
-    return [blob.source.read(blob.offset, blob.size) if blob.size else b"" for blob in blobs]
-
-
 class _Writing:
     def __init__(
         self,
@@ -114,7 +102,7 @@ class _Writing:
         self._checksums: dict[Checksum, None] = {}
 
     def run(self) -> None:
-        large = sum([s.size for s in self._streams if s.size > SMALL and type(s) is not Run])
+        large = sum([s.size for s in self._streams if s.size > _SMALL])
         count = min(_THREADS, os.cpu_count() or 1, 1 + large // (4 * CHUNK))
         helpers = [threading.Thread(target=self._work, daemon=True) for _ in range(count - 1)]
         try:
@@ -160,7 +148,7 @@ class _Writing:
         start = offset = 0
         for section in self._sections:
             size = len(section) if isinstance(section, bytes) else section.size
-            if isinstance(section, Stream) and (size > SMALL or type(section) is not Stream):
+            if isinstance(section, Stream) and (size > _SMALL or type(section) is Gather):
                 if batch:
                     yield partial(self._batch, batch, start)
                 yield from self._split(section, offset)
@@ -177,9 +165,6 @@ class _Writing:
     def _split(self, stream: Stream, offset: int) -> Iterator[_Job]:
         if stream.blob.checksum is not None:
             self._checksums[stream.blob.checksum] = None
-        if isinstance(stream, Run):
-            yield partial(self._run, stream, offset)
-            return
         if isinstance(stream, Gather):
             from .tiles import boxes, footprint
 
@@ -210,9 +195,9 @@ class _Writing:
         is_quick = stream.target is BFLOAT16 and type(stream.blob.source) is Expanded
         if is_quick and (rounded := worker.caster.round_only(data)) is not None:
             return rounded
-        out, columns = worker.cast(data, stream.source, stream.target)
+        out, stats = worker.cast(data, stream.source, stream.target)
         with self._queue_lock:
-            stream.stats = merge([stream.stats, *map(Stats, *columns)])
+            stream.stats = merge([stream.stats, *stats])
         return out
 
     def _chunk(self, stream: Stream, start: int, size: int, offset: int, worker: _Worker) -> None:
@@ -230,15 +215,6 @@ class _Writing:
             self._chunk_crcs[stream].append((start, len(data), crc32(data) if crc is None else crc))
         self._write(offset + start, data)
 
-    def _run(self, run: Run, offset: int, worker: _Worker) -> None:
-        data = worker.buffer(run.blob.size)
-        run.blob.source.read_into(run.blob.offset, data)
-        if run.source is not run.target:
-            unit = run.source.unit
-            starts = [start // unit for start in run.starts]
-            data, run.measured = worker.cast(data, run.source, run.target, starts)
-        self._write(offset, data)
-
     def _tile(self, stream: Gather, box: Box, offset: int, worker: _Worker) -> None:
         from .tiles import read_box, runs
 
@@ -251,47 +227,46 @@ class _Writing:
             self._write(offset + start * stream.target.size, data[number * run :][:run])
 
     def _batch(self, sections: list[Section], offset: int, worker: _Worker) -> None:
-        small = [section for section in sections if type(section) is Stream]
-        done: dict[Stream, bytes | memoryview] = {}
-        casts: dict[tuple[DType, DType], list[Stream]] = {}
-        data: bytes | memoryview
-        for stream, data in zip(small, _read_together([s.blob for s in small]), strict=True):
-            blob = stream.blob
-            if (checksum := blob.checksum) is not None:
-                checksum.saw(blob.offset, blob.size, crc32(data))
-                if not checksum.passed:
-                    with self._queue_lock:
-                        self._checksums[checksum] = None
-            done[stream] = _little_endian(data, stream.source) if stream.big_endian else data
-            if stream.source is not stream.target and stream.size:
-                casts.setdefault((stream.source, stream.target), []).append(stream)
-
-        for (source, target), streams in casts.items():
-            unit = target.unit
-            edges = [0, *itertools.accumulate([s.size // unit for s in streams])]
-            raw = b"".join([done[stream] for stream in streams])
-            out, measured = worker.cast(raw, source, target, edges[:-1])
-            copy, at = bytes(out), 0
-            for stream, stats in zip(streams, map(Stats, *measured), strict=True):
-                stream.stats = stats
-                done[stream] = copy[at : at + stream.size]
-                at += stream.size
+        done = {each: self._read_whole(each) for each in sections if isinstance(each, Stream)}
+        done |= _cast_together(done, worker)
         if self._wants_crc:
             for stream, data in done.items():
                 stream.crc = crc32(data)
-
-        pieces: list[bytes | memoryview] = []
-        at = offset
+        out = bytearray()
         for section in sections:
             if isinstance(section, Stream):
-                data = done[section]
+                out += done[section]
             elif isinstance(section, bytes):
-                data = section
+                out += section
             elif (made := section.make()) is not None:
-                data = made
+                out += made
             else:
-                self._late.append((at, section))
-                data = bytes(section.size)
-            pieces.append(data)
-            at += len(data)
-        self._write(offset, b"".join(pieces))
+                self._late.append((offset + len(out), section))
+                out += bytes(section.size)
+        self._write(offset, memoryview(out))
+
+    def _read_whole(self, stream: Stream) -> bytes:
+        blob = stream.blob
+        data = blob.read(0, blob.size)
+        if (checksum := blob.checksum) is not None:
+            checksum.saw(blob.offset, blob.size, crc32(data))
+            if not checksum.passed:
+                with self._queue_lock:
+                    self._checksums[checksum] = None
+        return bytes(_little_endian(data, stream.source)) if stream.big_endian else data
+
+
+def _cast_together(read: dict[Stream, bytes], worker: _Worker) -> dict[Stream, bytes]:
+    """The outputs of those streams that are cast, with one kernel call for each kind of cast."""
+    by_cast: dict[tuple[DType, DType], list[Stream]] = {}
+    for stream in read:
+        if stream.source is not stream.target and stream.size:
+            by_cast.setdefault((stream.source, stream.target), []).append(stream)
+    outputs = {}
+    for (source, target), streams in by_cast.items():
+        offsets = list(itertools.accumulate((stream.size for stream in streams[:-1]), initial=0))
+        raw = b"".join([read[stream] for stream in streams])
+        out, measured = worker.cast(raw, source, target, [at // target.unit for at in offsets])
+        for stream, at, stats in zip(streams, offsets, measured, strict=True):
+            stream.stats, outputs[stream] = stats, bytes(out[at : at + stream.size])
+    return outputs

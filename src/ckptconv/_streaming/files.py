@@ -9,7 +9,7 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import IO
@@ -46,6 +46,7 @@ class DiskFile:
     def __init__(self, files: Files, path: Path, status: os.stat_result) -> None:
         self.path = path
         self.status = status
+        self.identity = _identity(status)
         self._files = files
 
     def read(self, offset: int, size: int) -> bytes:
@@ -89,7 +90,7 @@ def _scratch_errors() -> Iterator[None]:
         ) from None
 
 
-class _Spool:
+class Spool:
     """One unnamed temporary file that holds everything unpacked."""
 
     def __init__(self) -> None:
@@ -130,10 +131,10 @@ class _Spool:
 
     def close(self) -> None:
         if self._file is not None:
-            try:
+            with suppress(OSError):  # a full disk fails the last flush too, and has been reported
                 self._file.close()
-            except OSError:
-                return  # a full disk fails the last flush too, and has been reported
+
+    __del__ = close  # one that a Gunzipped keeps may never be taken
 
 
 class Files:
@@ -143,7 +144,7 @@ class Files:
         self.wants_data = wants_data  # if not, a file that is far away is read only in part
         self.opened: list[DiskFile] = []
         self.sizes: dict[object, int] = {}  # of each file once, here or far away
-        self.spool = _Spool()
+        self.spool = Spool()
         self._held = 0
         self._handles: dict[int, dict[DiskFile, BufferedReader]] = {}
 
@@ -165,11 +166,10 @@ class Files:
     def size(self) -> int:
         return sum(self.sizes.values())
 
-    def kept(self, pieces: Iterable[bytes]) -> Iterator[bytes | Stream]:
+    def kept(self, text: bytes) -> bytes | Stream:
         """Text for the output. That of a very large model waits in the spool, not in memory."""
-        for piece in pieces:
-            self._held += len(piece)
-            yield piece if self._held <= _HELD_BYTES else Stream(self.spool.append([piece]))
+        self._held += len(text)
+        return text if self._held <= _HELD_BYTES else Stream(self.spool.append([text]))
 
     def handle(self, file: DiskFile) -> BufferedReader:
         """This thread's own handle on the file."""
@@ -180,14 +180,14 @@ class Files:
         if len(mine) >= _OPEN_PER_THREAD:
             mine.pop(next(iter(mine))).close()
         handle = mine[file] = BufferedReader(open(file.path, "rb", 0), _BUFFER)  # noqa: SIM115
-        if _identity(os.fstat(handle.fileno())) != _identity(file.status):
+        if _identity(os.fstat(handle.fileno())) != file.identity:
             raise file.changed()
         return handle
 
     def confirm_unchanged(self) -> None:
         for file in self.opened:
             try:
-                same = _identity(file.path.stat()) == _identity(file.status)
+                same = _identity(file.path.stat()) == file.identity
             except OSError:
                 same = False
             if not same:

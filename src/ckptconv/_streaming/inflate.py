@@ -10,7 +10,7 @@ from zlib_ng import zlib_ng
 from .._errors import damaged, truncated
 from .._tables import limits
 from .blobs import Blob
-from .files import Files
+from .files import DiskFile, Files, Spool
 
 GZIP_MAGIC = b"\x1f\x8b"
 _RAW, _GZIP = -15, 31
@@ -48,6 +48,35 @@ def _inflate(blob: Blob, framing: int, what: str) -> Iterator[bytes]:
 def gunzip(blob: Blob, files: Files) -> Blob:
     blob.read(0, 1)  # a deflated member must reach the spool before anything is appended to it
     return files.spool.append(_inflate(blob, _GZIP, "the gzip stream"))
+
+
+class Gunzipped:
+    """What the quick look at one source had to unpack, kept so that it is not unpacked again."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[object, Spool, Blob] | None = None
+
+    def keep(self, blob: Blob) -> Blob:
+        spool = Spool()
+        plain = spool.append(_inflate(blob, _GZIP, "the gzip stream"))
+        self._kept = _version_of(blob), spool, plain
+        return plain
+
+    def take(self, blob: Blob, files: Files) -> Blob:
+        """`files` has spooled nothing yet, so it takes the kept spool for its own."""
+        kept, self._kept = self._kept, None
+        if kept is None or kept[0] != _version_of(blob):
+            return gunzip(blob, files)
+        _, files.spool, plain = kept
+        return plain
+
+    def forget(self) -> None:
+        self._kept = None
+
+
+def _version_of(blob: Blob) -> object:
+    """Only a file on disk can change."""
+    return blob.source.identity if isinstance(blob.source, DiskFile) else None
 
 
 def gunzip_head(head: bytes) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from .blobs import Blob, ByteSource, Checksum, crc32
-from .sections import View, row_major
+from .sections import View, is_row_major, row_major
 
 if TYPE_CHECKING:
     from .tiles import Box
@@ -36,11 +36,15 @@ def joined(shape: tuple[int, ...], itemsize: int, pieces: list[Piece]) -> Blob:
 def in_order(view: View, slab: int = 0) -> Blob:
     """A view's bytes in row-major order. A transposed one is best read `slab` bytes at a time."""
     size = view.dtype.size
-    steps = zip(view.shape, view.stride, row_major(view.shape), strict=True)
-    if not (view.big_endian or view.conj or view.neg or any(n > 1 and a != b for n, a, b in steps)):
+    if _lies_as_read(view, view.shape):
         return view.blob.slice(view.offset * size, math.prod(view.shape) * size)
     blob = joined(view.shape, size, [Piece(tuple((0, n) for n in view.shape), lambda: view)])
     return Blob(_InSlabs(blob, slab), 0, blob.size, blob.checksum) if slab else blob
+
+
+def _lies_as_read(view: View, lengths: Sequence[int]) -> bool:
+    """Whether a box of those lengths is one stretch of bytes that needs no change."""
+    return not (view.big_endian or view.conj or view.neg) and is_row_major(lengths, view.stride)
 
 
 class _InSlabs:
@@ -106,8 +110,7 @@ def _within(box: Box, outer: Box) -> Box:
 
 
 def _read_if_contiguous(view: View, box: Box, buffer: memoryview) -> bool:
-    steps = zip(box, view.stride, row_major([n for _, n in box]), strict=True)
-    if view.big_endian or view.conj or view.neg or any(n > 1 and a != b for (_, n), a, b in steps):
+    if not _lies_as_read(view, [n for _, n in box]):
         return False
     first = view.offset + sum(at * step for (at, _), step in zip(box, view.stride, strict=True))
     blob = view.blob
@@ -156,6 +159,5 @@ class _Joined:
         if not _read_if_contiguous(view, inner, data.data):
             data = read_box(view, inner)
         target = np.frombuffer(buffer, element).reshape([n for _, n in box])
-        target[tuple(slice(at, at + n) for at, n in _within(shared, box))] = data.view(
-            element
-        ).reshape(lengths)
+        place = tuple(slice(at, at + n) for at, n in _within(shared, box))
+        target[place] = data.view(element).reshape(lengths)

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .._tables.dtypes import BCOMPLEX32, BFLOAT16, FLOAT16, FLOAT32, RANGES, DType
-from .sections import NOTICEABLE, Columns
+from .sections import NOTICEABLE, Stats
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 
@@ -94,6 +94,15 @@ def _ruined(values: Array, changed: Array, starts: Sequence[int]) -> list[int]:
     return _counts(suspect & changed, starts)
 
 
+class _Rounding(NamedTuple):
+    values: Array
+    target: DType
+    out: Array  # the bits to write
+    rounded: Array  # what those mean, as float32
+    exact: Array  # what to compare that with. For float16, both are magnitudes
+    error: Array
+
+
 class Caster:
     """One thread's kernels. A result lives in its scratch space, until its next call."""
 
@@ -109,39 +118,44 @@ class Caster:
 
     def cast(
         self, raw: Any, source: DType, target: DType, starts: Sequence[int] = (0,)
-    ) -> tuple[memoryview, Columns]:
+    ) -> tuple[memoryview, list[Stats]]:
         """Cast `raw`, measuring each non-empty segment. `starts` counts numbers, not bytes."""
         with np.errstate(all="ignore"):
             values = decode(raw, source)
             out, rounded, exact = self._round(values, target)
-            if source.unit < target.unit:
-                exactly, none = [0.0] * len(starts), [0] * len(starts)
-                columns = exactly, exactly, none, none, none, _nans(values, starts)
-                return out.view("u1").data, columns
-
-            error = self._array("error", len(exact), exact.dtype.str)
-            if rounded.dtype == exact.dtype:
-                np.subtract(rounded, exact, out=error)
+            if source.unit < target.unit:  # widening is exact
+                stats = [Stats(nans=count) for count in _nans(values, starts)]
             else:
-                np.copyto(error, rounded)  # faster than subtracting mixed types
-                error -= exact
-            absolute = _peaks(error, starts, np.maximum, np.minimum)
-            overflow = underflow = integers = nans = [0] * len(starts)
-            worst = absolute.max()
-            if not np.isfinite(worst):
-                nans = _nans(values, starts)
-                overflow = _counts(self._settle(values, rounded, out, error, target), starts)
-                absolute = _peaks(error, starts, np.maximum, np.minimum)
-                worst = absolute.max()
-            if worst >= NOTICEABLE:
-                integers = _ruined(values, error != 0, starts)
+                error = self._difference(rounded, exact)
+                stats = self._measure(_Rounding(values, target, out, rounded, exact, error), starts)
+        return out.view("u1").data, stats
 
-            error /= exact  # zeros give NaN, which fmax passes over
-            relative = np.fmax(_peaks(error, starts, np.fmax, np.fmin), 0)
-            if relative.max() >= 1:
-                underflow = _counts((rounded == 0) & (error == -1), starts)
+    def _difference(self, rounded: Array, exact: Array) -> Array:
+        error = self._array("error", len(exact), exact.dtype.str)
+        if rounded.dtype == exact.dtype:
+            np.subtract(rounded, exact, out=error)
+        else:
+            np.copyto(error, rounded)  # faster than subtracting mixed types
+            error -= exact
+        return error
+
+    def _measure(self, rounding: _Rounding, starts: Sequence[int]) -> list[Stats]:
+        """Each count is taken only if the largest errors show that it may not be zero."""
+        values, error = rounding.values, rounding.error
+        overflow = underflow = integers = nans = [0] * len(starts)
+        absolute = _peaks(error, starts, np.maximum, np.minimum)
+        if not np.isfinite(absolute.max()):
+            nans = _nans(values, starts)
+            overflow = _counts(self._settle(rounding), starts)
+            absolute = _peaks(error, starts, np.maximum, np.minimum)
+        if absolute.max() >= NOTICEABLE:
+            integers = _ruined(values, error != 0, starts)
+        error /= rounding.exact  # zeros give NaN, which fmax passes over
+        relative = np.fmax(_peaks(error, starts, np.fmax, np.fmin), 0)
+        if relative.max() >= 1:
+            underflow = _counts((rounding.rounded == 0) & (error == -1), starts)
         errors = absolute.tolist(), relative.tolist()
-        return out.view("u1").data, (*errors, overflow, underflow, integers, nans)
+        return list(map(Stats, *errors, overflow, underflow, integers, nans))
 
     def round_only(self, raw: Any) -> memoryview | None:
         """float32 to bfloat16, unmeasured. None if any result is not finite, which needs `cast`."""
@@ -207,10 +221,9 @@ class Caster:
         np.copyto(out, result, casting="unsafe")
         return out, rounded
 
-    def _settle(
-        self, values: Array, rounded: Array, out: Array, error: Array, target: DType
-    ) -> Array:
-        """Deal with NaN and infinity, leaving `error` finite. Returns where it overflowed."""
+    def _settle(self, rounding: _Rounding) -> Array:
+        """Deal with NaN and infinity, leaving the error finite. Returns where it overflowed."""
+        values, target, out, rounded, _, error = rounding
         overflowed: Array = np.isfinite(values) & np.isinf(rounded)
         if target is BFLOAT16:
             out[np.isnan(values)] = 0x7FC0  # rounding may have carried a NaN into another value

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from .._tables.dtypes import FLOAT32, DType
+from .._tables.dtypes import DType
 from .blobs import Blob
-from .joined import checksum_of
 
 
 class Numbers(NamedTuple):
@@ -56,40 +55,3 @@ class Recipe(NamedTuple):
         height = self.matrix[0]
         above = 0 if self.same_scales else rows // height * -(-height // self.block[0])
         return above + rows % height // self.block[0]
-
-
-class Expanded:
-    """The result of a recipe as a source of float32 bytes."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-
-    def blob(self) -> Blob:
-        recipe, size = self.recipe, math.prod(self.recipe.shape) * FLOAT32.size
-        stored = [n.blob for n in (recipe.values, recipe.scales, recipe.zeros, recipe.groups) if n]
-        checked = [blob for blob in stored if blob.checksum is not None]
-        return Blob(self, 0, size, checksum_of(self, size, lambda: checked) if checked else None)
-
-    def fill(self, first: int, last: int, buffer: memoryview) -> None:
-        """With these rows."""
-        from .expand import expand
-
-        expand(self.recipe, first, last, buffer)
-
-    def read(self, offset: int, size: int) -> bytes:
-        buffer = memoryview(bytearray(size))
-        self.read_into(offset, buffer)
-        return bytes(buffer)
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        row = self.recipe.matrix[1] * FLOAT32.size
-        while buffer:
-            first, skipped = divmod(offset, row)
-            size = 0 if skipped else len(buffer) - len(buffer) % row
-            if size:
-                self.fill(first, first + size // row, buffer[:size])
-            else:  # a part of one row
-                size, whole = min(row - skipped, len(buffer)), memoryview(bytearray(row))
-                self.fill(first, first + 1, whole)
-                buffer[:size] = whole[skipped : skipped + size]
-            offset, buffer = offset + size, buffer[size:]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from .._tables.dtypes import UINT8, DType
 from .blobs import Blob, crc32, crc32_combine
@@ -23,8 +23,6 @@ class Stats(NamedTuple):
 
 EXACT = Stats()
 NOTICEABLE = 2.0**-6  # no id or time is harmed by a smaller error
-Columns: TypeAlias = Sequence[Sequence[Any]]  # the fields of Stats, with a row for each tensor
-SMALL = 1 << 17  # the most bytes in a stream that is written together with its neighbours
 
 
 def merge(stats: Iterable[Stats]) -> Stats:
@@ -53,6 +51,16 @@ def row_major(shape: Sequence[int]) -> list[int]:
     return stride
 
 
+def is_row_major(shape: Sequence[int], stride: Sequence[int]) -> bool:
+    """Whether the elements lie in order, with no gaps."""
+    step = 1
+    for size, own in zip(reversed(shape), reversed(stride), strict=True):
+        if size > 1 and own != step:
+            return False
+        step *= size
+    return True
+
+
 class Stream:
     """A blob copied to the output, cast on the way if the dtypes differ."""
 
@@ -71,23 +79,6 @@ class Stream:
 
     def __len__(self) -> int:
         return self.size
-
-
-class Run(Stream):
-    """Small tensors that lie side by side, and share a cast. Each is measured on its own."""
-
-    __slots__ = ("measured", "starts")
-
-    def __init__(self, blob: Blob, source: DType, target: DType, starts: Sequence[int]) -> None:
-        super().__init__(blob, source, target)
-        self.starts = starts  # of each tensor, in bytes of the blob
-        self.measured: Columns = ()
-
-    def stats_of(self, n: int) -> Stats:
-        if not self.measured:
-            return EXACT
-        absolute, relative, overflow, underflow, integers, nans = self.measured
-        return Stats(absolute[n], relative[n], overflow[n], underflow[n], integers[n], nans[n])
 
 
 class Gather(Stream):

@@ -9,10 +9,10 @@ import sys
 from array import array
 from collections.abc import Sequence
 
-from .sections import NOTICEABLE, Columns
+from .sections import NOTICEABLE, Stats
 
 _MOST_BYTES = 1_250_000
-_spent: list[int] = []  # a batch of small files is better off with numpy
+_spent: list[int] = []  # the sizes so far, as a batch of small files is better off with numpy
 
 
 def is_worth_trying(size: int) -> bool:
@@ -23,7 +23,7 @@ def is_worth_trying(size: int) -> bool:
     return sum(_spent) <= _MOST_BYTES
 
 
-def cast(raw: bytes | memoryview, starts: Sequence[int]) -> tuple[memoryview, Columns] | None:
+def cast(raw: bytes | memoryview, starts: Sequence[int]) -> tuple[memoryview, list[Stats]] | None:
     """As `Caster.cast`. None if any value has more to be said of it than its rounding error."""
     exact = memoryview(raw).cast("d").tolist()
     out = array("f", exact)
@@ -39,8 +39,7 @@ def cast(raw: bytes | memoryview, starts: Sequence[int]) -> tuple[memoryview, Co
         relative.append(_peak(list(map(operator.truediv, own, values))))
     if max(absolute) >= NOTICEABLE or max(relative) >= 1:
         return None
-    none = [0] * len(starts)
-    return memoryview(out).cast("B"), (absolute, relative, none, none, none, none)
+    return memoryview(out).cast("B"), list(map(Stats, absolute, relative))
 
 
 def _peak(values: list[float]) -> float:

@@ -9,7 +9,7 @@ from .releases import ALWAYS, LEGACY_BY_DEFAULT, NEVER, Releases
 
 class Format(NamedTuple):
     name: str  # in reports
-    written_as: str = "zip"  # the name of its output's format, unless another is asked for
+    flag: str | None = None  # the value of --format that it implies
     from_torch_save: bool = False
     weights_only: Releases = ALWAYS  # those that can load it without running its code
     has_code: bool = False  # TorchScript, which needs every part of the checkpoint
@@ -21,11 +21,11 @@ class Format(NamedTuple):
 ZIP = Format("zip", from_torch_save=True)
 LEGACY = Format("legacy", from_torch_save=True, weights_only=LEGACY_BY_DEFAULT)
 TAR = Format("tar", from_torch_save=True, weights_only=NEVER)
-PICKLE = Format("pickle", written_as="pickle", weights_only=NEVER)
-TORCHSCRIPT = Format("torchscript", written_as="torchscript", weights_only=NEVER, has_code=True)
-SAFETENSORS = Format("safetensors", written_as="safetensors")
+PICKLE = Format("pickle", weights_only=NEVER)
+TORCHSCRIPT = Format("torchscript", weights_only=NEVER, has_code=True)
+SAFETENSORS = Format("safetensors", flag="safetensors")
 SHARDED_PT = Format("sharded", is_folder=True)
-SHARDED_SAFETENSORS = Format("sharded", written_as="safetensors", is_folder=True)
+SHARDED_SAFETENSORS = Format("sharded", flag="safetensors", is_folder=True)
 MODEL_FOLDER = Format("model", is_folder=True)
 MODEL_ARCHIVE = Format("model", is_archive=True)
 DISTRIBUTED = Format("distributed", weights_only=NEVER)

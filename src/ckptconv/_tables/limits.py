@@ -1,4 +1,4 @@
-"""Bounds on what one file may make us do. docs/limits.md lists them for users."""
+"""Bounds on what one file may make us do. SECURITY.md lists them for users."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ MIB = 1 << 20
 
 PICKLE_STEPS = 9_000_000  # an instruction that costs more than most counts as several
 PICKLE_OBJECTS = 4_000_000
+PICKLE_TENSORS = 400_000
 PICKLE_TEXT_BYTES = 100 * MIB
 DEPTH = 5_000
 PATH_CHARACTERS = 100_000_000
@@ -16,7 +17,7 @@ ALIASES = 64
 DIMENSIONS = 32
 NESTED_CONTAINERS = 4
 NESTED_PICKLES = 32
-ZIP_MEMBERS = 400_000  # about where a state dict meets PICKLE_STEPS, but found far sooner
+ZIP_MEMBERS = 400_000  # where a state dict meets PICKLE_TENSORS, but found far sooner
 DIRECTORY_BYTES = 32 * MIB
 HEADER_BYTES = 95 * MIB  # safetensors itself takes 100,000,000
 HEADER_TENSORS = 650_000
@@ -29,6 +30,9 @@ STATE_DICT_NAMES = 500_000
 # Decompressed data and outputs may reach FREE_BYTES plus GROWTH times the bytes they came from.
 FREE_BYTES = 512 * MIB
 GROWTH = 100
+
+# About two thirds of what the opcodes of a plain tensor cost.
+_DISCOUNT_STEPS, _DISCOUNT_OBJECTS = 26, 12
 
 
 def exceeded(what: str) -> ReadError:
@@ -60,6 +64,7 @@ class Budget:
         self.steps = 0
         self.objects = 0
         self.text = 0
+        self.tensors = 0
         self.names = 0  # the characters in the names of a sharded model's tensors
 
     def spend(self, steps: int = 0, objects: int = 0, text: int = 0) -> None:
@@ -72,3 +77,12 @@ class Budget:
             raise exceeded(f"its pickle has more than {PICKLE_OBJECTS:,} objects")
         if self.text > PICKLE_TEXT_BYTES:
             raise exceeded(f"its pickle has more than {PICKLE_TEXT_BYTES // MIB} MiB of structure")
+
+    def spend_on_tensor(self, has_own_member: bool) -> None:
+        """ZIP_MEMBERS already bounds tensors with a member each, so those get a discount."""
+        self.tensors += 1
+        if self.tensors > PICKLE_TENSORS:
+            raise exceeded(f"its pickle has more than {PICKLE_TENSORS:,} tensors")
+        if has_own_member:
+            self.steps -= _DISCOUNT_STEPS
+            self.objects -= _DISCOUNT_OBJECTS

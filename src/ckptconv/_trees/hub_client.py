@@ -17,11 +17,12 @@ from huggingface_hub import constants, errors, utils
 
 from .._errors import CheckpointError, ReadError, WriteError, reason
 from .._streaming import activity
-from .folder import names_in
+from .folder import stamps
 
 _SECONDS = 30
 _PAGE = 1000  # of a listing
 _WORTH_A_BAR = 5_000_000
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 _CHECK_NAME = "Check its name. If it is private, log in with `hf auth login`."
 _ACCEPT = "If it is gated, accept its terms on huggingface.co, then log in with `hf auth login`."
 _ERRORS = (  # the first that fits: a gated repository's error is a kind of a missing one's
@@ -48,36 +49,44 @@ class Repository:
         self._kind = kind
         self._revision = revision
         self._tell = tell
-        self._cache = Path(constants.HF_HUB_CACHE, f"{kind}s--{name.replace('/', '--')}")
 
     @cached_property
     def commit(self) -> str:
-        if not self.is_offline:
-            with self._explained():
-                ask = partial(hub.repo_info, repo_type=self._kind, revision=self._revision)
-                info = _in_time(ask, self.name)
-                int(str(info.sha), 16)
-                return str(info.sha)
-        ref = self._cache / "refs" / self._revision
-        commit = ref.read_text().strip() if ref.is_file() else self._revision
-        if not (self._cache / "snapshots" / commit).is_dir():
+        if self.is_offline:
+            return self._offline_snapshot().name
+        with self._explained():
+            ask = partial(hub.repo_info, repo_type=self._kind, revision=self._revision)
+            commit = str(_in_time(ask, self.name).sha)
+            int(commit, 16)  # it becomes a folder's name, so nothing else will do
+        return commit
+
+    def _snapshot(self, revision: str) -> Path | None:
+        """Its folder in the cache, however few of its files are there."""
+        with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
+            found = hub.snapshot_download(
+                self.name,
+                repo_type=self._kind,
+                revision=revision,
+                local_files_only=True,
+                ignore_patterns="*",
+            )
+            return Path(found)
+        return None
+
+    def _offline_snapshot(self) -> Path:
+        if (snapshot := self._snapshot(self._revision)) is None:
             raise ReadError(
                 "network",
                 f"HF_HUB_OFFLINE is set, and {self.name} is not in the cache. Unset it, and try "
                 "again.",
             )
-        return commit
-
-    @property
-    def _snapshot(self) -> Path:
-        return self._cache / "snapshots" / self.commit
+        return snapshot
 
     @cached_property
     def sizes(self) -> dict[str, int]:
         """Of each file. Offline, only those in the cache are known."""
         if self.is_offline:
-            paths = {name: self._snapshot / name for name in names_in(self._snapshot)}
-            return {name: path.stat().st_size for name, path in paths.items() if path.is_file()}
+            return {name: size for name, (size, _) in stamps(self._offline_snapshot()).items()}
         commit = self.commit
         with self._explained():
             items = iter(
@@ -88,12 +97,13 @@ class Repository:
                 files |= {item.path: item.size for item in page if hasattr(item, "size")}
         return {name: size for name, size in files.items() if _stays_inside(name)}
 
-    def has_cached(self, name: str) -> bool:
-        return (self._snapshot / name).is_file()
+    def cached(self, name: str) -> Path | None:
+        found = hub.try_to_load_from_cache(self.name, name, None, self.commit, self._kind)
+        return Path(found) if isinstance(found, str) else None
 
     def download(self, name: str, why: str) -> Path:
-        if self.has_cached(name):
-            return self._snapshot / name
+        if (cached := self.cached(name)) is not None:
+            return cached
         if self._tell and why:
             self._tell(f"Downloading the whole of {name}, because {why}.")
         shown = self._tell is not None and self.sizes[name] > _WORTH_A_BAR
@@ -102,9 +112,14 @@ class Repository:
         return Path(path)
 
     def record_revision(self) -> None:
-        """A download by commit does not, and the name alone would then not be found offline."""
-        if not self.is_offline and self._revision != self.commit and self._snapshot.is_dir():
-            ref = self._cache / "refs" / self._revision
+        """So that the name alone is found offline. A download by commit does not record it.
+
+        The library has no call for this that would not ask the Hub again, and risk a newer commit.
+        """
+        if self.is_offline or self._revision == self.commit:
+            return
+        if (snapshot := self._snapshot(self.commit)) is not None:
+            ref = snapshot.parent.with_name("refs") / self._revision
             with suppress(OSError):  # the cache may be read-only
                 ref.parent.mkdir(parents=True, exist_ok=True)
                 ref.write_text(self.commit)
@@ -130,13 +145,7 @@ class Repository:
             raise self._explanation(error) from error
 
     def _explanation(self, error: Exception) -> CheckpointError:
-        if isinstance(error, OSError) and error.errno in (
-            errno.ENOSPC,
-            errno.EDQUOT,
-            errno.EFBIG,
-            errno.EACCES,
-            errno.EROFS,
-        ):
+        if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
             return WriteError(
                 "unwritable",
                 f"Cannot write to the Hugging Face cache: {reason(error)}. Free some space, or set "

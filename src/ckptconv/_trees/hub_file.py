@@ -27,7 +27,7 @@ class HubFile(FarSource):
     def is_far(self) -> bool:  # type: ignore[override]
         if self._local is None and not self._blocks:
             self._files.sizes[self._name] = self._size
-            if self._files.wants_data or self._repository.has_cached(self._name):
+            if self._files.wants_data or self._repository.cached(self._name):
                 self.fetch()
         return self._local is None
 

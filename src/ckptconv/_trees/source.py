@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from .._errors import ReadError
-from .._options import AnyPath, as_path
 from .._streaming.blobs import NO_DATA, Blob
 from .._streaming.files import Files
+from .._streaming.inflate import Gunzipped
 from .._tables.formats import SUFFIXES
 from .folder import Folder, Stamps, stamps
 from .tree import Entry, Kind, Tree
@@ -33,6 +32,7 @@ class Input(NamedTuple):
     real: Path | None = None  # the folder's own place on disk
     is_repository: bool = False  # a folder that is one source, whatever it holds
     is_offline: bool = False  # whether it has only those of a repository's files that are cached
+    gunzipped: Gunzipped | None = None  # its source's, unless it lies inside another file
 
     @staticmethod
     def of(blob: Blob, name: str = "") -> Input:
@@ -61,15 +61,7 @@ class Source:
     def __init__(self, path: Path, depth: int = 0) -> None:
         self.path = path
         self.depth = depth
-
-    @staticmethod
-    def named(given: AnyPath, tell: Callable[[str], None] | None = None) -> Source:
-        """`tell` shows the user a message. Without it, downloads are silent."""
-        if re.match(r"hf:/", os.fspath(given)):  # Path("hf://a/b") has lost a slash
-            from .hub import HubSource
-
-            return HubSource(os.fspath(given), tell)
-        return Source(as_path(given))
+        self.gunzipped = Gunzipped()
 
     def __str__(self) -> str:
         """Its name in messages and reports."""

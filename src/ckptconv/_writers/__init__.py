@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
-from .._tables.formats import Format
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._tables.formats import PICKLE, Format
 from . import plain_pickle, safetensors, sharded, torch_zip
 from .writer import Writer
 
-WRITERS: tuple[Writer, ...] = (
-    torch_zip.WRITER,
-    torch_zip.SCRIPT_WRITER,
-    plain_pickle.WRITER,
-    safetensors.WRITER,
-    sharded.PT_WRITER,
-    sharded.SAFETENSORS_WRITER,
+
+class Request(NamedTuple):
+    """All that the choice of a writer depends on."""
+
+    source: Format
+    flag: str | None = None  # as for --format, though the output's name may have asked for it
+    in_shards: bool = False
+    state_dict: bool = False
+
+
+WRITERS: tuple[tuple[Writer, Callable[[Request], bool]], ...] = (  # the first that fits
+    (sharded.SAFETENSORS_WRITER, lambda asked: asked.in_shards and asked.flag == "safetensors"),
+    (sharded.PT_WRITER, lambda asked: asked.in_shards),
+    (safetensors.WRITER, lambda asked: asked.flag == "safetensors"),
+    (torch_zip.WRITER, lambda asked: asked.state_dict),
+    (torch_zip.SCRIPT_WRITER, lambda asked: asked.source.has_code),
+    (plain_pickle.WRITER, lambda asked: asked.source is PICKLE and asked.flag is None),
+    (torch_zip.WRITER, lambda _: True),
 )
-PT = torch_zip.WRITER
+FLAGS = sorted({writer.flag for writer, _ in WRITERS if writer.flag})
+FLAG_BY_SUFFIX = {writer.suffix: writer.flag for writer, _ in WRITERS if writer.suffix}
 
 
-def writer_named(name: str) -> Writer:
-    return next(writer for writer in WRITERS if writer.format.name == name)
-
-
-def writer_for_flag(flag: str | None, is_folder: bool = False) -> Writer | None:
-    fitting = (w for w in WRITERS if w.flag == flag and w.format.is_folder == is_folder)
-    return next(fitting, None) if flag else None
-
-
-def settle_writer(asked: Writer | None, kind: Format, state_dict: bool) -> Writer:
-    """A checkpoint keeps its own kind of file, unless it is cut down or another is asked for."""
-    own = writer_named(kind.written_as)
-    if state_dict or own.holds_only_weights:
-        return asked or PT
-    return own if asked is None or (asked is PT and own.flag == PT.flag) else asked
+def choose_writer(asked: Request) -> Writer:
+    return next(writer for writer, fits in WRITERS if fits(asked))

@@ -8,20 +8,16 @@ import math
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import partial
-from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from .._checkpoint.checkpoint import Checkpoint
 from .._checkpoint.model import Shards, WeightsName
 from .._checkpoint.structure import entries, tensor_in, values_of
-from .._checkpoint.tensors import Tensor
 from .._errors import bad_option
 from .._pickles.nodes import Dict, Node, Pickle
 from .._report import Snippet
 from .._streaming import activity
-from .._streaming.sections import size_of
 from .._tables import limits
 from .._tables.formats import SAFETENSORS, SHARDED_PT, SHARDED_SAFETENSORS, ZIP, Format
 from . import safetensors, torch_zip
@@ -29,11 +25,9 @@ from .pickled import plan_archive
 from .storages import plan_storages
 from .writer import Contents, Loading, OutputFile, Writer, quoted
 
-_WEIGHT_MAP = '\n  "weight_map": {'
-
 
 def _size(node: Node) -> int:
-    tensor = node if type(node) is Tensor else tensor_in(node)
+    tensor = tensor_in(node)
     return math.prod(tensor.shape) * tensor.target.size if tensor else 0
 
 
@@ -44,7 +38,7 @@ def _split(held: dict[str, Node], limit: int | None) -> list[Dict]:
     for name, node in held.items():
         key: object
         if limit is None:
-            tensor = node if type(node) is Tensor else tensor_in(node)
+            tensor = tensor_in(node)
             key = tensor.shard if tensor else ""
         else:
             if not groups or _size(node) > room:
@@ -79,10 +73,10 @@ def _plan(kind: Format, contents: Contents) -> list[OutputFile]:
         activity.note(f"Planning shard {number:,} of {len(groups):,}")
         files.append(_plan_shard(kind, group, contents))
         files[-1].name = f"{stem}-{number:05}-of-{len(groups):05}.{suffix}"
-    index = list(contents.files.kept(_index(shards, groups, files)))
-    if size_of(index) > limits.INDEX_BYTES:
+    index = _index(shards, groups, files)
+    if len(index) > limits.INDEX_BYTES:
         raise limits.unreadable(f"its index would be over {limits.INDEX_BYTES // limits.MIB} MiB")
-    return [*files, OutputFile(index, index_name)]
+    return [*files, OutputFile([contents.files.kept(index)], index_name)]
 
 
 def _plan_shard(kind: Format, group: Dict, contents: Contents) -> OutputFile:
@@ -91,22 +85,17 @@ def _plan_shard(kind: Format, group: Dict, contents: Contents) -> OutputFile:
     return plan_archive(Checkpoint(ZIP, {"data": Pickle(group, 3)}), contents)
 
 
-def _index(shards: Shards | None, groups: list[Dict], files: list[OutputFile]) -> Iterator[bytes]:
-    """As `json.dumps(indent=2)` would write it, but a shard at a time."""
+def _index(shards: Shards | None, groups: list[Dict], files: list[OutputFile]) -> bytes:
+    weight_map: dict[str, str] = {}
+    for group, file in zip(groups, files, strict=True):
+        weight_map |= dict.fromkeys(group[::2], posixpath.basename(file.name))
     index: dict[str, Any] = dict(shards.index) if shards else {}
     metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
-    size = sum(sum(map(_size, group[1::2])) for group in groups)
+    size = sum(_size(node) for group in groups for node in group[1::2])
     index["metadata"] = metadata | {"total_size": size}
-    if shards and sum(map(len, groups)) // 2 < shards.listed:  # only the model's code can recount
+    if shards and len(weight_map) < shards.listed:  # only the model's code can count them again
         index["metadata"].pop("total_parameters", None)
-    before, start, after = json.dumps(index | {"weight_map": {}}, indent=2).partition(_WEIGHT_MAP)
-    lead = before + start
-    for group, file in zip(groups, files, strict=True):
-        end = f": {json.dumps(posixpath.basename(file.name))}"
-        lines = f"{end},\n    ".join(map(encode_basestring_ascii, group[::2]))
-        yield f"{lead}\n    {lines}{end}".encode()
-        lead = ","
-    yield f"\n  {after}\n".encode()
+    return json.dumps(index | {"weight_map": weight_map}, indent=2).encode() + b"\n"
 
 
 def _snippet(kind: Format, loading: Loading) -> Snippet:

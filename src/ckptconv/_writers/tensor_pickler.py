@@ -51,6 +51,7 @@ class TensorPickler:
         self._file.imports |= emitted.names
         text_size = sum(len(section) for section in emitted.sections if type(section) is bytes)
         self.is_large = 64 * emitted.pieces > limits.PICKLE_STEPS
+        self.is_large |= len(self._tensors) > limits.PICKLE_TENSORS // 4
         self.is_large |= 4 * text_size > limits.PICKLE_TEXT_BYTES
         self._file.weights_only &= emitted.basic and are_allowed(emitted.names)
         return emitted.sections

@@ -1,4 +1,4 @@
-"""Plans a whole model: each part in a format that it may take, under the name for that."""
+"""The name that a part of a whole model takes in its new format, or its plain copy."""
 
 from __future__ import annotations
 
@@ -7,20 +7,7 @@ import posixpath
 from .._checkpoint.model import Part
 from .._streaming.sections import Stream
 from .._tables.formats import SAFETENSORS
-from . import PT, settle_writer, writer_for_flag, writer_named
 from .writer import OutputFile, Writer
-
-
-def part_writer(part: Part, flag: str | None, in_shards: bool) -> Writer:
-    """Only a library's weights may change their format. `flag` is that of --format."""
-    kind = part.shards.format if part.shards else part.checkpoint.format
-    own = writer_named(kind.written_as)
-    if part.weights is None or kind.has_code:
-        return own
-    flag = flag or (own.flag if own.holds_only_weights else None)
-    if part.shards or in_shards:
-        return writer_for_flag(flag or PT.flag, is_folder=True) or own
-    return settle_writer(writer_for_flag(flag), kind, state_dict=False)
 
 
 def part_name(part: Part, writer: Writer) -> str:

@@ -1,0 +1,1 @@
+"""Passes for the code that a checkpoint carries: TorchScript and torch.fx."""

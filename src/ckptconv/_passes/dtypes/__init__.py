@@ -1,0 +1,1 @@
+"""Passes that choose each tensor's dtype, and report what the casts lost."""

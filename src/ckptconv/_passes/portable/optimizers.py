@@ -1,0 +1,27 @@
+"""Turns off what an optimizer was told for CUDA graphs. `load_state_dict` would restore it."""
+
+from __future__ import annotations
+
+import re
+
+from ..._checkpoint.walk import Walk
+from ..conversion import Conversion
+
+_SETTING = re.compile(r"(param_groups\..+|defaults)\.capturable$")
+
+
+def stop_capturing(conversion: Conversion) -> None:
+    if conversion.device.startswith("cuda"):
+        return
+    inventory = conversion.inventory
+    # A flattened state has no list of groups, but it does count its steps.
+    if not inventory.param_groups and not any(
+        p[0].endswith(".step") for p in inventory.tensors.values()
+    ):
+        return
+    for site in Walk(
+        {conversion.path: conversion.checkpoint.root}, conversion.budget, scalars=True
+    ):
+        if site.node is True and _SETTING.search(site.path):
+            conversion.replace(site, False)
+            conversion.change("attribute", site.path, "capturable=True", "capturable=False")

@@ -1,0 +1,1 @@
+"""Passes that choose what the output holds, and under which names."""

@@ -1,0 +1,1 @@
+"""Passes that report what no edit can fix."""

@@ -1,0 +1,1 @@
+"""A Mac, pretended on the CPU."""

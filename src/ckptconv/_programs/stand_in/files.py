@@ -1,0 +1,84 @@
+"""Saving and loading under the stand-in. A saved storage is tagged mps, as it is on a Mac."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import calls, internals
+from ..findings import faults
+from ..loaded import tensors_inside
+from ..patches import Patches
+from .marks import MPS, mark_of_storage, mark_storage, on_mps
+from .stage import Stage, ThreadState
+from .unmoved import tensors_of
+
+
+def _key(file: Any) -> object:
+    return os.path.realpath(file) if isinstance(file, str | os.PathLike) else file
+
+
+def rehearse_files(patches: Patches, stage: Stage, state: Callable[[], ThreadState]) -> None:
+    def tag(storage: Any) -> str | None:
+        return "mps" if mark_of_storage(storage) is MPS else None
+
+    def restore(storage: Any, location: str) -> Any:
+        if location.startswith("cuda"):
+            stage.fault(faults.CUDA_STORAGE)
+        if not location.startswith(("mps", "cuda")):
+            return None
+        stage.uses += 1
+        mark_storage(internals.untyped(storage), MPS)
+        return storage
+
+    def load(original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
+        """An old file fills its storages last, so nothing can be cast until it has been read."""
+        own = state()
+        outer, own.is_loading = own.is_loading, True
+        try:
+            result = original(f, *args, **kwargs)
+        finally:
+            own.is_loading = outer
+        with internals.without_functions():
+            wide = [t for t in tensors_inside(result) if t.dtype in calls.NARROWER and on_mps(t)]
+        if wide:
+            stage.fault(faults.FLOAT64_STORAGE)
+        for tensor in wide:
+            tensor.data = tensor.data.to(calls.NARROWER[tensor.dtype])
+        return result
+
+    saved_on_mps: set[object] = set()  # TorchScript's writer sees the true device
+
+    def save_script(original: Callable[..., Any], m: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        saved_on_mps.discard(_key(f))
+        own = list(tensors_of(m)) if isinstance(m, torch.nn.Module) else []
+        if own and all(map(on_mps, own)):
+            saved_on_mps.add(_key(f))
+        return original(m, f, *args, **kwargs)
+
+    def load_script(
+        original: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        module = original(f, "cpu", *args, **kwargs)
+        map_location = map_location or ("mps" if _key(f) in saved_on_mps else None)
+        return module if map_location is None else module.to(map_location)
+
+    owner, name = internals.STORAGE_TAGS
+    patches.set(owner, name, [(0, tag, restore), *getattr(owner, name)])
+    patches.wrap(torch, "load", load)
+    for saver in (torch.jit, *internals.SCRIPT_MODULES):
+        patches.wrap(saver, "save", save_script)
+    for loader in (torch.jit, internals.SCRIPT_FILES):
+        patches.wrap(loader, "load", load_script)
+    for method, location in {
+        "cuda": "cuda",
+        "mps": "mps",
+    }.items():  # for a map_location that calls them
+        patches.set(
+            torch.UntypedStorage,
+            method,
+            lambda storage, *_, to=location, **__: restore(storage.clone(), to),
+        )

@@ -1,0 +1,198 @@
+"""Makes torch say what it says on a Mac: MPS is there, and CUDA is not."""
+
+from __future__ import annotations
+
+import copy
+import platform
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import calls, internals
+from ..cuda_habits import answer_habits, memory_size
+from ..findings import faults, places
+from ..patches import Patches, answer, class_made_by
+from .marks import on_mps
+from .stage import Stage
+
+_Generator = torch.Generator
+
+
+class _Event:
+    """Everything has happened by the time that it is recorded."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.record()
+
+    def record(self, *_: Any, **__: Any) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end: _Event) -> float:
+        return (end._time - self._time) * 1000
+
+    query, synchronize, wait = answer(True), answer(), answer()
+
+
+class _Stream(nullcontext[None]):
+    device, device_index, stream_id = torch.device("mps", 0), 0, 0
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+
+    query, is_capturing = answer(True), answer(False)
+    synchronize = wait_event = wait_stream = answer()
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        return event or _Event()
+
+
+def pretend(patches: Patches, stage: Stage) -> None:
+    _offer_mps(patches)
+    _withhold_cuda(patches, stage)
+    _check_random_states(patches, stage)
+    patches.set(torch, "Generator", class_made_by(partial(_generator, stage), _Generator))
+    patches.set(platform, "processor", answer("arm"))  # Lightning asks
+    patches.enter_context(internals.without_compiling())
+
+
+def _offer_mps(patches: Patches) -> None:
+    yes, nothing, zero = answer(True), answer(), answer(0)
+    both = {
+        "is_available": yes,
+        "device_count": answer(1),
+        "synchronize": nothing,
+        "empty_cache": nothing,
+    }
+    patches.set_all(
+        torch.backends.mps, {"get_name": answer("Rehearsal"), "get_core_count": answer(1)}
+    )
+    for name in ("is_available", "is_built", "is_macos_or_newer", "is_macos13_or_newer"):
+        patches.set(torch.backends.mps, name, yes)
+    patches.set_all(
+        torch.mps,
+        {
+            **both,
+            **dict.fromkeys(("seed", "set_per_process_memory_fraction"), nothing),
+            **dict.fromkeys(("current_allocated_memory", "driver_allocated_memory"), zero),
+            "recommended_max_memory": memory_size,
+            # It draws from the CPU's generator.
+            "manual_seed": torch.default_generator.manual_seed,
+            "get_rng_state": lambda *_, **__: torch.get_rng_state(),
+            "set_rng_state": lambda state, *_, **__: (
+                torch.set_rng_state(state) if len(state) > 99 else None
+            ),
+            "Event": _Event,
+        },
+    )
+    amounts = [
+        f"{most}memory_{what}" for most in ("", "max_") for what in ("allocated", "reserved")
+    ]
+    patches.set_all(
+        torch.accelerator,
+        {
+            **both,
+            **dict.fromkeys(("current_device_index", "current_device_idx", *amounts), zero),
+            **dict.fromkeys(
+                ("set_device_index", "set_device_idx", "set_stream", "reset_peak_memory_stats"),
+                nothing,
+            ),
+            "current_accelerator": answer(torch.device("mps")),
+            "current_stream": _Stream,
+            "memory_stats": lambda *_: defaultdict(int),
+            "device_index": _Stream,
+            "get_memory_info": lambda *_: (memory_size(), memory_size()),
+        },
+    )
+    patches.set(*internals.ACCELERATOR, answer(torch.device("mps")))
+    patches.set(torch, "Event", _Event)
+    patches.set(torch, "Stream", _stream_class())
+    patches.set_all(torch.mps.profiler, dict.fromkeys(("start", "stop"), nothing))
+
+
+def _stream_class() -> type:
+    real = torch.Stream
+
+    def make(*args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device", args[0] if args else None)
+        return real(*args, **kwargs) if calls.device_type(device) == "cpu" else _Stream()
+
+    return class_made_by(make, real)
+
+
+def _check_random_states(patches: Patches, stage: Stage) -> None:
+    def set_state(original: Callable[..., None], new_state: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(new_state, torch.Tensor) and on_mps(new_state):
+            stage.fault(faults.RANDOM_STATE)
+            new_state = new_state.cpu()
+        original(new_state, *args, **kwargs)
+
+    for owner in (torch, torch.random):
+        patches.wrap(owner, "set_rng_state", set_state)
+
+
+def _withhold_cuda(patches: Patches, stage: Stage) -> None:
+    def is_available() -> bool:
+        if stage.cuda_asked is None and places.direct_caller() is places.Owner.PROGRAM:
+            stage.cuda_asked = places.nearest_own()
+        return False
+
+    def start() -> None:
+        """Whatever else needs CUDA cannot be played."""
+        if places.direct_caller() is places.Owner.TORCH:
+            stage.fault(faults.CUDA_CALL)
+        raise faults.CUDA.error(faults.CUDA.message)
+
+    def noted(instead: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (stage.fault(faults.CUDA_CALL), instead(*args, **kwargs))[1]  # type: ignore[func-returns-value]
+
+    def join_group(
+        original: Callable[..., Any], backend: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if "nccl" in str(backend).lower():
+            stage.fault(
+                faults.CUDA_CALL._replace(
+                    message="Distributed package doesn't have NCCL built in", help='Use "gloo".'
+                )
+            )
+            backend = "gloo"
+        return original(backend, *args, **kwargs)
+
+    patches.set_all(torch.cuda, {"is_available": is_available, "device_count": answer(0)})
+    patches.set_all(torch.cuda, dict.fromkeys(("current_stream", "default_stream"), noted(_Stream)))
+    for name, kind in {"Event": _Event, "Stream": _Stream}.items():
+        patches.set(torch.cuda, name, type(name, (kind,), {"__init__": noted(kind.__init__)}))
+    patches.set(torch.cuda, "stream", _Stream)
+    patches.set(torch.cuda, "CUDAGraph", type("CUDAGraph", (), {"__init__": noted(_no_graph)}))
+    # These do nothing on a Mac, and raise nothing.
+    patches.set(torch.cuda, "get_rng_state_all", lambda: [])
+    patches.set_all(torch.cuda, dict.fromkeys(("set_rng_state", "set_rng_state_all"), answer()))
+    patches.set(*internals.CUDA_START, start)
+    patches.set(torch.backends.cuda, "is_built", answer(False))
+    patches.set(torch.version, "cuda", None)
+    patches.wrap(torch.distributed, "init_process_group", join_group)
+    answer_habits(patches, "mps", stage.fault)
+
+
+def _no_graph(*_: Any, **__: Any) -> None:
+    raise faults.CUDA.error(faults.CUDA.message)
+
+
+def _generator(stage: Stage, device: Any = "cpu") -> torch.Generator:
+    if calls.device_type(device) == "cuda":
+        stage.fault(faults.CUDA)
+    return _OnMps() if calls.device_type(device) in ("mps", "cuda") else _Generator(device)
+
+
+class _OnMps(_Generator):
+    device = torch.device("mps")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.Generator, (self.device,), super().__reduce__()[2]
+
+    def clone_state(self) -> torch.Generator:
+        return copy.copy(self)
