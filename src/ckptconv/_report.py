@@ -111,7 +111,9 @@ def public_fields(report: Report) -> dict[str, Any]:
     return {"schema_version": SCHEMA_VERSION, **own}
 
 
-as_json = json.JSONEncoder(allow_nan=False, default=lambda item: item.to_dict()).encode
+as_json = json.JSONEncoder(
+    check_circular=False, allow_nan=False, default=lambda item: item.to_dict()
+).encode
 
 
 def report_from_dict(data: dict[str, Any]) -> Report:

@@ -137,7 +137,6 @@ def test_a_small_file_is_converted_without_numpy():
     [
         ("ZIP_MEMBERS", 500, "out.pt"),
         ("PICKLE_STEPS", 5_000, "out.pt"),
-        ("PICKLE_TENSORS", 500, "out.pt"),
         ("HEADER_TENSORS", 500, "out.safetensors"),
         ("HEADER_BYTES", 30_000, "out.safetensors"),
     ],

@@ -97,7 +97,7 @@ def test_state_dicts_through_tiny_chunks_and_tiles(groups, kind):
     named = {f"t{n}": t for n, t in enumerate(t for group in groups for t in group)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(engine, "CHUNK", 64)
-        patch.setattr(engine, "_SMALL", 32)
+        patch.setattr(engine, "SMALL", 32)
         patch.setattr(tiles, "_TILE_BYTES", 64)
         patch.setattr(tiles, "_GAP_BYTES", 8)
         for _, report in converted(named, {"format": kind, "state_dict": True}):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .._pickles.nodes import Call, Global, Node, Payload, Py2Str
+from .._pickles.nodes import Call, Dict, Global, Node, Payload, Py2Str
 from .._tables import limits
 from .checkpoint import Archive
 from .structure import DICT_CLASSES, Role, attributes, class_of
-from .tensors import AnyTensor
+from .tensors import AnyTensor, StoragelessTensor, Tensor
 from .walk import Site, Walk
 
 
@@ -47,6 +47,17 @@ class Inventory:
         if len(paths) < limits.ALIASES and path not in paths:
             self.tensors[tensor] = (*paths, path)
 
+    def add_state_dict(self, paths: list[str], items: Dict, found_in: Site) -> None:
+        tensors = items[1::2]
+        for tensor, path in zip(tensors, paths, strict=True):
+            self.add(tensor, path)
+        for number, path in enumerate(paths):
+            if _may_be_wrapped(path):
+                at, depth, first = 2 * number + 1, found_in.depth + 1, found_in.first
+                site = Site(path, items[at], items, at, Role.ENTRY, depth, first, found_in.node)
+                self.prefixed.setdefault(id(items), site)
+                break
+
     def add_other(self, site: Site) -> None:
         node, kind = site.node, type(site.node)
         if site.role is Role.KEY:
@@ -77,10 +88,11 @@ def shown(path: str) -> str:
 
 
 def take_inventory(roots: dict[str, Node], budget: limits.Budget) -> Inventory:
-    walk = Walk(roots, budget)
-    inventory = Inventory(entered=walk.visits)
+    inventory = Inventory()
+    walk = Walk(roots, budget, in_bulk=inventory.add_state_dict)
+    inventory.entered = walk.visits
     for site in walk:
-        if isinstance(site.node, AnyTensor):
+        if type(site.node) is Tensor or type(site.node) is StoragelessTensor:
             inventory.add(site.node, shown(site.path))
             if _may_be_wrapped(site.path) and site.role is Role.ENTRY:
                 inventory.prefixed.setdefault(id(site.holder), site)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
 from .._errors import damaged
-from .._pickles.nodes import Built, Global, Node, State, Tuple
+from .._pickles.nodes import Built, Call, Global, Node, State, Tuple
 from .._streaming.blobs import NO_DATA, Blob
-from .._streaming.sections import Stats, Stream, View, merge
+from .._streaming.sections import Run, Stats, Stream, View, merge
 from .._tables import limits
 from .._tables.dtypes import PACKED, DType
+
+Sizes: TypeAlias = tuple[int, ...]
+_SEQUENCES = (list, tuple)
 
 
 class Storage(Built):
@@ -59,8 +64,8 @@ class Tensor(Built):
     """A strided view of a storage.
 
     `storage`, `offset` and `dtype` always describe the source. Passes set `target` and `device`;
-    the writer's plan sets `output_storage`, `output_offset` and `streams`. `shard` is the name of
-    the file that it came from, in a sharded model.
+    the writer's plan sets `output_storage`, `output_offset` and `streams`. In a Run, the offset is
+    its number there. `shard` is the name of the file that it came from, in a sharded model.
     """
 
     __slots__ = (
@@ -100,20 +105,30 @@ class Tensor(Built):
         self.steps = ()
         self._place(storage, offset, shape, stride, dtype)
 
+    def alike(self, storage: Storage) -> Tensor:
+        """A new, plain tensor with this geometry, over another storage of the same size and dtype.
+
+        Nothing needs checking again, and all such tensors share one shape and stride.
+        """
+        new = Tensor.__new__(Tensor)
+        new.storage, new.offset, new.end = storage, self.offset, self.end
+        new.shape, new.stride = self.shape, self.stride
+        new.dtype = new.target = self.dtype
+        new.requires_grad = new.conj = new.neg = False
+        new.hooks = new.quantizer = None
+        new.device, new.path, new.shard = "cpu", ".", ""
+        new.streams = new.steps = ()
+        return new
+
     def _place(
         self, storage: Node, offset: Node, shape: Node, stride: Node, dtype: DType | None
     ) -> None:
         """Take a geometry from a file, checking it against the storage."""
         if type(storage) is not Storage or type(offset) is not int or not 0 <= offset < 1 << 62:
             raise damaged("a tensor has no valid storage or offset")
-        self.shape, self.stride = dimensions(shape), dimensions(stride)
-        if len(self.shape) != len(self.stride):
-            raise damaged("a tensor's shape and strides differ in length")
+        self.shape, self.stride, count, span = _geometry(dimensions(shape), dimensions(stride))
         self.dtype = self.target = dtype = dtype or storage.dtype
-        end, count = offset + 1, 1
-        for size, step in zip(self.shape, self.stride, strict=False):
-            end += (size - 1) * step
-            count *= size
+        end = offset + span
         if not count:
             end = offset
         elif dtype in PACKED:
@@ -148,9 +163,10 @@ class Tensor(Built):
     @property
     def stats(self) -> Stats:
         """What the cast did to the data that it spans, once that has been written."""
-        if len(self.streams) == 1:
-            return self.streams[0].stats
-        return merge(stream.stats for stream in self.streams)
+        if len(self.streams) != 1:
+            return merge(stream.stats for stream in self.streams)
+        stream = self.streams[0]
+        return stream.measured[self.output_offset] if type(stream) is Run else stream.stats
 
 
 class StoragelessTensor(Built):
@@ -202,16 +218,30 @@ class Subclassed(Built):
 AnyTensor: TypeAlias = Tensor | StoragelessTensor
 
 
+def are_plain(nodes: list[Node]) -> bool:
+    """Whether each is a strided tensor with nothing inside it."""
+    is_each_a_tensor = set(map(type, nodes)) == {Tensor}
+    return is_each_a_tensor and not any(t.steps or t.hooks or t.quantizer for t in nodes)
+
+
 def dimensions(node: Node) -> tuple[int, ...]:
-    if not isinstance(node, list | tuple):
-        if getattr(node, "name", "") != "torch.Size" or len(getattr(node, "args", ())) != 1:
-            raise damaged("a tensor has no valid shape")
+    """A shape or strides from a file, checked. It may be pickled as a torch.Size."""
+    if type(node) is Call and node.name == "torch.Size" and len(node.args) == 1:
         node = node.args[0]
-        if not isinstance(node, list):
-            raise damaged("a tensor has no valid shape")
+    if not isinstance(node, _SEQUENCES):
+        raise damaged("a tensor has no valid shape")
     if len(node) > limits.DIMENSIONS:
         raise limits.exceeded(f"a tensor has more than {limits.DIMENSIONS} dimensions")
     for size in node:
         if type(size) is not int or not 0 <= size < 1 << 62:
             raise damaged("a tensor has a negative or invalid size or stride")
     return tuple(node)
+
+
+@functools.lru_cache(1024)
+def _geometry(shape: Sizes, stride: Sizes) -> tuple[Sizes, Sizes, int, int]:
+    """Both again, for like tensors to share; and how many elements they hold, and span."""
+    if len(shape) != len(stride):
+        raise damaged("a tensor's shape and strides differ in length")
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    return shape, stride, math.prod(shape), span

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from .._pickles.nodes import Built, Call, Dict, Global, Node, text_of
 from .._tables import limits
 from .structure import Role, device_of, groups, tensor_in
-from .tensors import Tensor
+from .tensors import Tensor, are_plain
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _REVISITS = 500_000  # slots that may be seen again, to find the other paths of shared nodes
@@ -48,9 +48,9 @@ def labels(items: Dict) -> list[str]:
     keys = items[::2]
     names = [key if type(key) is str else key_text(key, at) for at, key in enumerate(keys)]
     not_strings = {name for name, key in zip(names, keys, strict=True) if type(key) is not str}
-    branches = {name for name, value in zip(names, items[1::2], strict=True) if _is_branch(value)}
-    if not branches and not not_strings and all(names):
+    if not not_strings and all(names) and "." not in "".join(names):
         return names
+    branches = {name for name, value in zip(names, items[1::2], strict=True) if _is_branch(value)}
     lengths = sorted({len(name) for name in branches})[:64]
 
     def is_ambiguous(name: str) -> bool:
@@ -71,6 +71,14 @@ def _is_branch(node: Node) -> bool:
     return isinstance(node, list) or (type(node) is Call and tensor_in(node) is None)
 
 
+def is_state_dict(node: Node) -> TypeGuard[Dict]:
+    """Whether it is a plain dict of plain tensors, whose keys are their labels."""
+    if type(node) is not Dict or not node or type(node[1]) is not Tensor:
+        return False
+    keys = node[::2]
+    return set(map(type, keys)) == {str} and all(keys) and are_plain(node[1::2])
+
+
 def is_container(node: Node) -> bool:
     kind = type(node)
     if kind is Tensor:
@@ -86,6 +94,9 @@ class Walk:
     A shared node is entered again under each of its paths, up to a limit, but never from inside
     itself. Numbers and None are passed over unless `scalars` asks for them. `enter` says
     whether to go into a container.
+
+    A dict of plain tensors may have a million. If `in_bulk` is given, such a dict gives no sites:
+    that is called with the tensors' paths, the dict, and the site that it was found in.
     """
 
     def __init__(
@@ -94,11 +105,13 @@ class Walk:
         budget: limits.Budget,
         scalars: bool = False,
         enter: Callable[[Site], bool] | None = None,
+        in_bulk: Callable[[list[str], Dict, Site], None] | None = None,
     ) -> None:
         self.visits: dict[int, int] = {}
         self._roots = roots
         self._scalars = scalars
         self._enter = enter
+        self._in_bulk = in_bulk
         # A graph has no more slots than its pickle has instructions, unless objects share state.
         self._slots = 1_000_000 + 2 * budget.steps
         self._characters = limits.PATH_CHARACTERS + budget.names
@@ -145,6 +158,13 @@ class Walk:
     def _inside(self, site: Site, first: bool) -> Iterator[Site]:
         path, parent = site.path, site.node
         for holder, role, skip in groups(parent):
+            if self._in_bulk is not None and role is Role.ENTRY and is_state_dict(holder):
+                keys = holder[::2]
+                characters = len(keys) * len(path) + sum(map(len, keys))
+                if not self._spend(len(holder), characters, first):
+                    return
+                self._in_bulk([join(path, key) for key in keys] if path else keys, holder, site)
+                continue
             depth = site.depth + (role is not Role.INNER)
             names = labels(holder) if type(holder) is Dict and role is not Role.INNER else None
             values = range(len(holder)) if names is None else range(1, len(holder), 2)

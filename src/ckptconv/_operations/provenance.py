@@ -13,12 +13,14 @@ from typing import IO, Any
 from .._errors import WriteError
 from .._options import Options
 from .._readers.layout import configs_beside
-from .._report import Report, as_json, public_fields, report_from_dict
+from .._report import Change, Finding, Report, as_json, public_fields, report_from_dict
 from .._streaming.files import Files
 from .._trees.folder import names_in, stamps
 from .._trees.source import Source
 from .._version import __version__
 from .destination import Destination
+
+_BATCH = 1000
 
 
 def describe_run(source: Source, destination: Destination, options: Options) -> dict[str, Any]:
@@ -142,10 +144,18 @@ def _lines(report: Report, provenance: dict[str, Any]) -> Iterator[str]:
     for name, value in public_fields(report).items():
         if name in ("changes", "findings") and value:
             yield f'  "{name}": ['
-            yield from (f"    {as_json(item.to_dict())}," for item in value[:-1])
-            yield f"    {as_json(value[-1])}"
+            yield from _items(value)
             yield "  ],"
         else:
             yield f'  "{name}": {as_json(value)},'
     yield f'  "provenance": {as_json(provenance)}'
     yield "}"
+
+
+def _items(items: list[Change] | list[Finding]) -> Iterator[str]:
+    """They are encoded many at a time, which is twice as fast, and then put on their own lines."""
+    opening = f'{{"{next(iter(items[0].to_dict()))}": '  # in a JSON string, a quote is escaped
+    for start in range(0, len(items), _BATCH):
+        text = as_json([item.to_dict() for item in items[start : start + _BATCH]])[1:-1]
+        comma = "," if start + _BATCH < len(items) else ""
+        yield "    " + text.replace(f", {opening}", f",\n    {opening}") + comma

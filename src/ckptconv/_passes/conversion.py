@@ -87,6 +87,7 @@ class Conversion(Notes):
     remarks: list[Remark] = field(default_factory=list)  # its reader's
     operators_from: set[str] = field(default_factory=set)  # the packages that its code calls
     is_edited: bool = False  # whether a pass has taken entries out
+    was_flat: bool = False  # whether making a state dict of it changed nothing
     from_arrays: bool = False  # whether its tensors were numpy arrays
     trusted: bool = False  # whether it will be loaded with weights_only=False
     path: str = ""  # of the root, in the source

@@ -99,12 +99,14 @@ class Machine:
             raise _too_many_digits()
         self.stack.append(int.from_bytes(data, "little", signed=True))
 
-    def push_text(self, width: int) -> None:
+    def push_text(self, width: int = 4) -> None:
         data = self._sized(width)
         if isinstance(data, Blob):
             self.stack.append(Payload(str, data))
+        elif data.isascii():
+            self.stack.append(data.decode())
         else:
-            self._push_decoded(data.decode("utf-8", "surrogatepass"))
+            self._push_wide(data.decode("utf-8", "surrogatepass"))
 
     def push_bytes(self, width: int, kind: type) -> None:
         data = self._sized(width)
@@ -125,7 +127,7 @@ class Machine:
         self._dialect.budget.spend(steps=5, objects=1)
         return self._blob.slice(start, size)
 
-    def _push_decoded(self, text: str) -> None:
+    def _push_wide(self, text: str) -> None:
         if not text.isascii():  # one wide character makes each character take four bytes
             self._dialect.budget.spend(text=3 * len(text))
         self.stack.append(text)
@@ -150,7 +152,7 @@ class Machine:
         self.stack.append(Py2Str(codecs.escape_decode(self.line()[1:-1])[0]))
 
     def push_unicode_line(self) -> None:
-        self._push_decoded(self.line().decode("raw-unicode-escape"))
+        self._push_wide(self.line().decode("raw-unicode-escape"))
 
     def _digits(self) -> bytes:
         if len(line := self.line()) > _INLINE:
@@ -170,6 +172,10 @@ class Machine:
     def make_from_mark(self, kind: type[list[Node]]) -> None:
         container = kind(self.pop_mark())
         self.stack.append(container)
+
+    def make_tuple(self) -> None:
+        items, self.stack = self.stack, self._marks.pop()
+        self.stack.append(Tuple(items))
 
     def make_dict(self) -> None:
         if len(self.stack) % 2:
@@ -237,7 +243,7 @@ class Machine:
         self.pickle.names.add(node.full)
         self.stack.append(node)
 
-    def call(self, how: bytes) -> None:
+    def call(self, how: bytes = op.REDUCE) -> None:
         args, func = self.stack.pop(), self.stack[-1]
         if type(args) is not Tuple:
             raise ValueError

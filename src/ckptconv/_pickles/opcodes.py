@@ -7,6 +7,7 @@ the more time or memory it takes.
 from __future__ import annotations
 
 import pickle as op
+from collections import Counter
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -28,7 +29,7 @@ _BASIC: _Table = {  # torch's weights_only reader takes only these
     op.BININT: (lambda m: m.push_number("<i", 4), 2, 0),
     op.BINFLOAT: (lambda m: m.push_number(">d", 8), 2, 0),
     op.LONG1: (lambda m: m.push_long(1), 8, 1),
-    op.BINUNICODE: (lambda m: m.push_text(4), 3, 0),
+    op.BINUNICODE: (Machine.push_text, 3, 0),
     op.SHORT_BINSTRING: (lambda m: m.push_bytes(1, Py2Str), 8, 1),
     # Containers
     op.EMPTY_TUPLE: (lambda m: m.stack.append(Tuple()), 1, 1),
@@ -38,7 +39,7 @@ _BASIC: _Table = {  # torch's weights_only reader takes only these
     op.TUPLE1: (lambda m: m.make_short_tuple(1), 1, 1),
     op.TUPLE2: (lambda m: m.make_short_tuple(2), 1, 1),
     op.TUPLE3: (lambda m: m.make_short_tuple(3), 1, 1),
-    op.TUPLE: (lambda m: m.make_from_mark(Tuple), 1, 1),
+    op.TUPLE: (Machine.make_tuple, 1, 1),
     op.APPEND: (lambda m: m.fill([m.stack.pop()]), 8, 1),
     op.APPENDS: (lambda m: m.fill(m.pop_mark()), 8, 1),
     op.SETITEM: (lambda m: m.fill(Dict([m.stack.pop(-2), m.stack.pop()])), 8, 1),
@@ -50,7 +51,7 @@ _BASIC: _Table = {  # torch's weights_only reader takes only these
     op.LONG_BINGET: (Machine.get_long, 1, 0),
     # Objects
     op.GLOBAL: (Machine.push_global, 16, 3),
-    op.REDUCE: (lambda m: m.call(op.REDUCE), 1, 1),
+    op.REDUCE: (Machine.call, 1, 1),
     op.NEWOBJ: (lambda m: m.call(op.NEWOBJ), 1, 1),
     op.BUILD: (Machine.set_state, 8, 1),
     op.BINPERSID: (Machine.resolve_persistent, 5, 0),
@@ -108,6 +109,15 @@ def _not_basic(run: _Run) -> _Run:
     return note_and_run
 
 
-OPCODES = _BASIC | {
-    code: (_not_basic(run), steps, objects) for code, (run, steps, objects) in _OTHER.items()
-}
+_ALL = _BASIC | _OTHER
+RUN = {code: run if code in _BASIC else _not_basic(run) for code, (run, _, _) in _ALL.items()}
+
+
+def cost_of(codes: list[bytes]) -> tuple[int, int]:
+    """In steps and in objects."""
+    all_steps = all_objects = 0
+    for code, times in Counter(codes).items():
+        _, steps, objects = _ALL[code]
+        all_steps += times * steps
+        all_objects += times * objects
+    return all_steps, all_objects

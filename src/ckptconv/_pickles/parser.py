@@ -15,7 +15,7 @@ from .._errors import ReadError, damaged, truncated
 from .._streaming.blobs import Blob
 from .machine import Dialect, Machine
 from .nodes import Pickle
-from .opcodes import OPCODES
+from .opcodes import RUN, cost_of
 
 _BATCH = 1000  # so many opcodes run before the budget is charged for them
 
@@ -40,13 +40,10 @@ def parse(blob: Blob, start: int, dialect: Dialect) -> Pickle:
 
 def _run_batch(machine: Machine) -> bool:
     """Returns whether more follows. An unknown opcode is a KeyError."""
-    count = all_steps = all_objects = 0
+    ran = []
     for code in itertools.islice(iter(partial(machine.read, 1), op.STOP), _BATCH):
-        run, steps, objects = OPCODES[code]
-        run(machine)
+        RUN[code](machine)
         machine.previous = code
-        count += 1
-        all_steps += steps
-        all_objects += objects
-    machine.charge(all_steps, all_objects)
-    return count == _BATCH
+        ran.append(code)
+    machine.charge(*cost_of(ran))
+    return len(ran) == _BATCH

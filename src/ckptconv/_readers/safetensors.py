@@ -8,7 +8,7 @@ from typing import Any
 
 from .._checkpoint.checkpoint import TRAILING_BYTES, Checkpoint
 from .._checkpoint.dialect import Context
-from .._checkpoint.tensors import Storage, Tensor, dimensions
+from .._checkpoint.tensors import Storage, Tensor
 from .._errors import damaged, truncated, unsupported
 from .._pickles.nodes import Dict, Pickle
 from .._streaming.blobs import Blob
@@ -48,6 +48,8 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def has_too_many_entries(header: bytes) -> bool:
     """A tensor has three containers, and a comma for each dimension and four more."""
     most = limits.HEADER_TENSORS + 10
+    if len(header) <= 3 * most:
+        return False
     return header.count(b"[") + header.count(b"{") > 3 * most or header.count(b",") > 8 * most
 
 
@@ -73,18 +75,31 @@ def _read_header(blob: Blob) -> tuple[dict[str, Any], int, int]:
     return header, start, end
 
 
-def _tensor(name: str, entry: dict[str, Any], data: Blob) -> Tensor:
+def _first_of_its_kind(name: str, entry: dict[str, Any]) -> Tensor:
     """The library has checked that every tensor's size follows from its dtype and shape."""
-    if type(entry["dtype"]) is not str:  # the library takes {"F32": null} as well
-        raise damaged("its safetensors header is not valid")
     dtype, shape = BY_SAFETENSORS.get(entry["dtype"]), entry["shape"]
     if dtype is None or (dtype is FLOAT4 and shape[-1] % 2):
         raise unsupported(f"torch has no dtype for the {entry['dtype']} tensor {name}")
+    if len(shape) > limits.DIMENSIONS:
+        raise limits.exceeded(f"a tensor has more than {limits.DIMENSIONS} dimensions")
     if dtype is FLOAT4:
         shape[-1] //= 2  # torch counts the pairs
     first, last = entry["data_offsets"]
-    storage = Storage(dtype, last - first, "cpu", data.slice(first, last - first))
-    return Tensor(storage, 0, shape, row_major(dimensions(shape)))
+    return Tensor(Storage(dtype, last - first, "cpu"), 0, shape, row_major(shape))
+
+
+def _tensors(header: dict[str, Any], data: Blob) -> Dict:
+    """A large model has few kinds of tensor, and each kind is checked once."""
+    root, firsts = Dict(), dict[tuple[object, ...], Tensor]()
+    for name, entry in header.items():
+        if type(entry["dtype"]) is not str:  # the library takes {"F32": null} as well
+            raise damaged("its safetensors header is not valid")
+        kind = entry["dtype"], *entry["shape"]
+        if (first := firsts.get(kind)) is None:
+            first = firsts[kind] = _first_of_its_kind(name, entry)
+        own = data.slice(entry["data_offsets"][0], first.storage.size)
+        root += name, first.alike(Storage(first.dtype, own.size, "cpu", own))
+    return root
 
 
 def read(found: Input, context: Context) -> Checkpoint:
@@ -92,9 +107,7 @@ def read(found: Input, context: Context) -> Checkpoint:
     header, start, end = _read_header(blob)
     metadata = header.pop(METADATA, None) or {}
     context.budget.spend(steps=len(header))
-    root, data = Dict(), blob.after(start)
-    for name, entry in header.items():
-        root += name, _tensor(name, entry, data)
+    root = _tensors(header, blob.after(start))
     checkpoint = Checkpoint(SAFETENSORS, {"data": Pickle(root)}, metadata=metadata)
     if end < blob.size:  # the library rejects such a file, so no program can be using a few bytes
         checkpoint.wrapping.append("safetensors with trailing bytes")

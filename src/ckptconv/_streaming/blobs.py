@@ -166,6 +166,8 @@ class Checksum:
 class BlobFile(io.RawIOBase):
     """A blob as a file. `read` is for zipfile and tarfile, and stops at a directory's limit."""
 
+    closed = False  # it has nothing to close, and a buffered reader asks at every read
+
     def __init__(self, blob: Blob) -> None:
         self._blob = blob
         self._position = 0

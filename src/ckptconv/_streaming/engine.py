@@ -17,14 +17,13 @@ from .._tables.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
 from . import small_casts
 from .blobs import Checksum, crc32, crc32_combine
 from .expanded import Expanded
-from .sections import Gather, Late, Section, Stats, Stream, merge, row_major
+from .sections import SMALL, Gather, Late, Run, Section, Stats, Stream, merge, row_major
 
 if TYPE_CHECKING:
     from .kernels import Caster
     from .tiles import Box
 
 CHUNK = 1 << 20
-_SMALL = 1 << 17  # the most bytes in a stream that is written together with its neighbours
 _THREADS = 4
 
 
@@ -102,7 +101,7 @@ class _Writing:
         self._checksums: dict[Checksum, None] = {}
 
     def run(self) -> None:
-        large = sum([s.size for s in self._streams if s.size > _SMALL])
+        large = sum([s.size for s in self._streams if s.size > SMALL and type(s) is not Run])
         count = min(_THREADS, os.cpu_count() or 1, 1 + large // (4 * CHUNK))
         helpers = [threading.Thread(target=self._work, daemon=True) for _ in range(count - 1)]
         try:
@@ -148,7 +147,7 @@ class _Writing:
         start = offset = 0
         for section in self._sections:
             size = len(section) if isinstance(section, bytes) else section.size
-            if isinstance(section, Stream) and (size > _SMALL or type(section) is Gather):
+            if isinstance(section, Stream) and (size > SMALL or type(section) is not Stream):
                 if batch:
                     yield partial(self._batch, batch, start)
                 yield from self._split(section, offset)
@@ -165,6 +164,9 @@ class _Writing:
     def _split(self, stream: Stream, offset: int) -> Iterator[_Job]:
         if stream.blob.checksum is not None:
             self._checksums[stream.blob.checksum] = None
+        if isinstance(stream, Run):
+            yield partial(self._run, stream, offset)
+            return
         if isinstance(stream, Gather):
             from .tiles import boxes, footprint
 
@@ -214,6 +216,15 @@ class _Writing:
         if self._wants_crc:
             self._chunk_crcs[stream].append((start, len(data), crc32(data) if crc is None else crc))
         self._write(offset + start, data)
+
+    def _run(self, run: Run, offset: int, worker: _Worker) -> None:
+        data = worker.buffer(run.blob.size)
+        run.blob.source.read_into(run.blob.offset, data)
+        if run.source is not run.target:
+            unit = run.source.unit
+            starts = [start // unit for start in run.starts]
+            data, run.measured = worker.cast(data, run.source, run.target, starts)
+        self._write(offset, data)
 
     def _tile(self, stream: Gather, box: Box, offset: int, worker: _Worker) -> None:
         from .tiles import read_box, runs

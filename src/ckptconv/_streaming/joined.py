@@ -42,7 +42,7 @@ def in_order(view: View, slab: int = 0) -> Blob:
     return Blob(_InSlabs(blob, slab), 0, blob.size, blob.checksum) if slab else blob
 
 
-def _lies_as_read(view: View, lengths: Sequence[int]) -> bool:
+def _lies_as_read(view: View, lengths: tuple[int, ...]) -> bool:
     """Whether a box of those lengths is one stretch of bytes that needs no change."""
     return not (view.big_endian or view.conj or view.neg) and is_row_major(lengths, view.stride)
 
@@ -110,7 +110,7 @@ def _within(box: Box, outer: Box) -> Box:
 
 
 def _read_if_contiguous(view: View, box: Box, buffer: memoryview) -> bool:
-    if not _lies_as_read(view, [n for _, n in box]):
+    if not _lies_as_read(view, tuple(n for _, n in box)):
         return False
     first = view.offset + sum(at * step for (at, _), step in zip(box, view.stride, strict=True))
     blob = view.blob

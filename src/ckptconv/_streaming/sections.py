@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
@@ -23,6 +24,7 @@ class Stats(NamedTuple):
 
 EXACT = Stats()
 NOTICEABLE = 2.0**-6  # no id or time is harmed by a smaller error
+SMALL = 1 << 17  # the most bytes in a stream that is written together with its neighbours
 
 
 def merge(stats: Iterable[Stats]) -> Stats:
@@ -51,7 +53,8 @@ def row_major(shape: Sequence[int]) -> list[int]:
     return stride
 
 
-def is_row_major(shape: Sequence[int], stride: Sequence[int]) -> bool:
+@functools.lru_cache(1024)
+def is_row_major(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
     """Whether the elements lie in order, with no gaps."""
     step = 1
     for size, own in zip(reversed(shape), reversed(stride), strict=True):
@@ -79,6 +82,17 @@ class Stream:
 
     def __len__(self) -> int:
         return self.size
+
+
+class Run(Stream):
+    """Small tensors that lie side by side, and share a cast. Each is measured on its own."""
+
+    __slots__ = ("measured", "starts")
+
+    def __init__(self, blob: Blob, source: DType, target: DType, starts: Sequence[int]) -> None:
+        super().__init__(blob, source, target)
+        self.starts = starts  # of each tensor, in bytes of the blob
+        self.measured = [EXACT] * len(starts)
 
 
 class Gather(Stream):

@@ -31,9 +31,6 @@ STATE_DICT_NAMES = 500_000
 FREE_BYTES = 512 * MIB
 GROWTH = 100
 
-# About two thirds of what the opcodes of a plain tensor cost.
-_DISCOUNT_STEPS, _DISCOUNT_OBJECTS = 26, 12
-
 
 def exceeded(what: str) -> ReadError:
     return ReadError(
@@ -83,6 +80,6 @@ class Budget:
         self.tensors += 1
         if self.tensors > PICKLE_TENSORS:
             raise exceeded(f"its pickle has more than {PICKLE_TENSORS:,} tensors")
-        if has_own_member:
-            self.steps -= _DISCOUNT_STEPS
-            self.objects -= _DISCOUNT_OBJECTS
+        if has_own_member:  # about two thirds of what a plain tensor's opcodes cost
+            self.steps -= 26
+            self.objects -= 12

@@ -11,10 +11,10 @@ from .._checkpoint.tensors import AnyTensor, Tensor
 from .._errors import OptionError, ReadError, WriteError
 from .._readers.safetensors import METADATA, has_too_many_entries
 from .._report import Snippet
-from .._streaming.sections import Gather, Stream, is_row_major
 from .._tables import limits
 from .._tables.dtypes import FLOAT4
 from .._tables.formats import SAFETENSORS
+from .flat_streams import plan_streams
 from .writer import Contents, Loading, OutputFile, Writer, call, quoted
 
 _READ_WHOLE = 1 << 20  # up to here, that is quicker than safe_open, which imports numpy
@@ -33,13 +33,10 @@ def plan_file(tensors: dict[str, Tensor], contents: Contents) -> OutputFile:
         )
     header: dict[str, object] = {METADATA: {"format": "pt", **contents.checkpoint.metadata}}
     header |= dict.fromkeys(tensors)  # its entries keep the order of the names
-    streams, at = [], 0
-    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].target.size):
-        stream = _stream_of(tensor)
-        tensor.streams = (stream,)
-        streams.append(stream)
-        header[name] = _entry(tensor, at, at + stream.size)
-        at += stream.size
+    in_order, at = sorted(tensors, key=lambda name: -tensors[name].target.size), 0
+    for name in in_order:
+        header[name], at = _entry(tensors[name], at)
+    streams = plan_streams(tensors[name] for name in in_order)
     return OutputFile(
         [contents.files.kept(_encoded(header)), *streams],
         format=SAFETENSORS,
@@ -49,24 +46,20 @@ def plan_file(tensors: dict[str, Tensor], contents: Contents) -> OutputFile:
     )
 
 
-def _stream_of(tensor: Tensor) -> Stream:
-    storage, width, count = tensor.storage, tensor.dtype.size, math.prod(tensor.shape)
-    if count and (tensor.conj or tensor.neg or not is_row_major(tensor.shape, tensor.stride)):
-        return Gather(tensor.view, tensor.target)
-    data = storage.blob.slice(tensor.offset * width, count * width)
-    return Stream(data, tensor.dtype, tensor.target, storage.big_endian)
-
-
-def _entry(tensor: Tensor, start: int, end: int) -> dict[str, object]:
-    shape = tensor.shape
-    if tensor.target is FLOAT4:  # torch counts the pairs
+def _entry(tensor: Tensor, start: int) -> tuple[dict[str, object], int]:
+    """With where its data ends."""
+    shape, dtype = tensor.shape, tensor.target
+    end = start + math.prod(shape) * dtype.size
+    if dtype is FLOAT4:  # torch counts the pairs
         shape = (*shape[:-1], 2 * math.prod(shape[-1:]))
-    return {"dtype": tensor.target.safetensors, "shape": shape, "data_offsets": (start, end)}
+    return {"dtype": dtype.safetensors, "shape": shape, "data_offsets": (start, end)}, end
 
 
 def _encoded(header: dict[str, object]) -> bytes:
     try:
-        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        text = json.dumps(
+            header, ensure_ascii=False, separators=(",", ":"), check_circular=False
+        ).encode()
     except UnicodeError:
         raise ReadError(
             "unsupported", "A tensor's name is not valid Unicode. Write a .pt file instead."

@@ -19,6 +19,7 @@ from .._tables.dtypes import DType
 from .writer import OutputFile
 
 _STORAGE = "storage"
+_PIECE_STEPS, _DIMENSION_STEPS = 20, 4  # the most that the parser charges for each
 
 
 def _geometry(count: int, shape: tuple[int, ...], stride: tuple[int, ...], grad: bool) -> bytes:
@@ -49,15 +50,15 @@ class TensorPickler:
     def write(self, pickle: Pickle) -> list[Data]:
         emitted = emit(pickle.root, pickle.protocol, self)
         self._file.imports |= emitted.names
-        text_size = sum(len(section) for section in emitted.sections if type(section) is bytes)
-        self.is_large = 64 * emitted.pieces > limits.PICKLE_STEPS
-        self.is_large |= len(self._tensors) > limits.PICKLE_TENSORS // 4
-        self.is_large |= 4 * text_size > limits.PICKLE_TEXT_BYTES
+        dimensions = sum(len(tensor.shape) for tensor in self._tensors)
+        most_steps = _PIECE_STEPS * emitted.pieces + _DIMENSION_STEPS * dimensions
+        most_text = 4 * sum(len(each) for each in emitted.sections if type(each) is bytes)
+        self.is_large = most_steps > limits.PICKLE_STEPS or most_text > limits.PICKLE_TEXT_BYTES
         self._file.weights_only &= emitted.basic and are_allowed(emitted.names)
         return emitted.sections
 
     def shortcut(self, node: Built, fetch: Callable[[Node], bytes | None]) -> bytes | None:
-        """Nearly every tensor is plain and has a storage to itself."""
+        """All the opcodes of a plain tensor that has a storage to itself, as nearly all have."""
         if type(node) is not Tensor or self._nested or node.hooks or node.quantizer:
             return None
         storage = _planned(node).output_storage

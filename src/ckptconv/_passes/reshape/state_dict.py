@@ -9,6 +9,7 @@ from ..._checkpoint.choice import Search
 from ..._checkpoint.inventory import shown
 from ..._checkpoint.patterns import is_inside
 from ..._checkpoint.tensors import AnyTensor, Tensor
+from ..._checkpoint.walk import is_state_dict
 from ..._checkpoint.weights import Weights, find_weights
 from ..._errors import OptionError
 from ..._pickles.nodes import Dict, Pickle
@@ -53,8 +54,29 @@ def _without_tensors(conversion: Conversion, places: list[str]) -> list[str]:
     return [place for place in places if not holds_tensors(place)]
 
 
+def _is_flat_already(conversion: Conversion) -> bool:
+    """As safetensors and shards nearly always are, so that there is nothing to search for."""
+    root, tensors = conversion.checkpoint.root, conversion.inventory.tensors
+    if conversion.is_cut or conversion.from_arrays or len(conversion.checkpoint.pickles) > 1:
+        return False
+    if not is_state_dict(root) or len(set(root[::2])) < len(root[::2]):  # a key may come twice
+        return False
+    kinds = {tensor.dtype: tensor for tensor in tensors}.values()
+    is_plain = not any(tensor.requires_grad for tensor in root[1::2])
+    return is_plain and not any(_obstacle(conversion, tensor) for tensor in kinds)
+
+
+def _make_root(conversion: Conversion, root: Dict) -> None:
+    metadata = conversion.checkpoint.metadata
+    conversion.part.checkpoint = Checkpoint(ZIP, {"data": Pickle(root)}, {}, metadata)
+
+
 def extract_state_dict(conversion: Conversion) -> None:
     if not conversion.flat:
+        return
+    if _is_flat_already(conversion):
+        conversion.was_flat, conversion.selected = True, shown(conversion.path)
+        _make_root(conversion, conversion.checkpoint.root)
         return
     checkpoint, weights = conversion.checkpoint, weights_of(conversion)
     empty_already = type(checkpoint.root) is Dict and not checkpoint.root
@@ -64,8 +86,7 @@ def extract_state_dict(conversion: Conversion) -> None:
             f"There are no weights {f'in {weights.path}' if weights.path else 'in this file'} to "
             "make a state dict of. See what it holds with `ckptconv inspect`, or write a .pt.",
         )
-    root = _plain_dict(conversion, weights)
-    conversion.part.checkpoint = Checkpoint(ZIP, {"data": Pickle(root)}, {}, checkpoint.metadata)
+    _make_root(conversion, _plain_dict(conversion, weights))
     conversion.path, conversion.selected = weights.path, shown(weights.path)
     conversion.omitted += _without_tensors(conversion, weights.other_values)
     _report_doubts(conversion, weights)

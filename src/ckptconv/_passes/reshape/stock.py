@@ -17,7 +17,7 @@ def refuse_to_cut_code(conversion: Conversion) -> None:
 
 def take_stock(conversion: Conversion) -> None:
     """Take the inventory again, and list the tensors that have gone."""
-    if not conversion.reshapes:
+    if not conversion.reshapes or (conversion.was_flat and not conversion.is_cut):
         return
     before, roots = conversion.inventory, {conversion.path: conversion.checkpoint.root}
     conversion.inventory = take_inventory(roots, conversion.budget)
