@@ -98,7 +98,8 @@ def _tensor_v1(func: Global, args: Tuple) -> Node:
 
 def _tensor_v2(func: Global, args: Tuple) -> Node:
     _expect(func, args, 6, 7)
-    return _with_flags(Tensor(*args[:4]), *args[4:])
+    storage, offset, shape, stride, *flags = args
+    return _with_flags(Tensor(storage, offset, shape, stride), *flags)
 
 
 def _tensor_v3(func: Global, args: Tuple) -> Node:

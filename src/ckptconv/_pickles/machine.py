@@ -6,13 +6,12 @@ A malformed pickle raises IndexError, KeyError or ValueError here. The parser wo
 from __future__ import annotations
 
 import codecs
-import io
 import pickle as op
 import struct
 from typing import Protocol
 
 from .._errors import unsupported
-from .._streaming.blobs import Blob, BlobFile
+from .._streaming.blobs import Blob
 from .._tables import limits
 from .nodes import (
     Built,
@@ -29,7 +28,6 @@ from .nodes import (
     Twin,
 )
 
-_BUFFER = 1 << 16
 _INLINE = 4096  # longer strings stay in the file, and longer names and numbers are refused
 _CALLS = (op.REDUCE, op.NEWOBJ, op.NEWOBJ_EX)
 _LONG_INDEX = struct.Struct("<I").unpack
@@ -50,7 +48,7 @@ class Dialect(Protocol):
 
 class Machine:
     def __init__(self, blob: Blob, start: int, dialect: Dialect) -> None:
-        self.file = io.BufferedReader(BlobFile(blob), _BUFFER)
+        self.file = blob.as_file()
         self.file.seek(start)
         self.read = self.file.read
         self.pickle = Pickle(None, protocol=0)

@@ -38,27 +38,29 @@ def _split(entries: Iterable[Entry], files: Files) -> tuple[dict[str, Blob], lis
 def read(entries: Iterable[Entry], container: str, context: Context) -> Checkpoint | Model:
     entries = list(entries)
     members, litter = _split(entries, context.files)
-    first = _under(next(iter(members), "").partition("/")[0] + "/", members)
+    first_folder = next(iter(members), "").partition("/")[0] + "/"
+    in_first = _under(first_folder, members)
     foreign.refuse_members(members)
-    foreign.refuse_members(first)
-    tops = _torch_folders(members)
-    if not tops and "version" in first and set(candidates(first)) <= {"version", "constants.pkl"}:
-        raise damaged("its data.pkl is missing")
-    if not tops:
+    foreign.refuse_members(in_first)
+    if not (tops := _torch_folders(members)):
+        if "version" in in_first and set(candidates(in_first)) <= {"version", "constants.pkl"}:
+            raise damaged("its data.pkl is missing")
         return _read_members(entries, members, container, context)
-    top = min(tops, key=len)
-    inner = _under(top, members)
-    foreign.refuse_members(inner)
+    top, inner = min(tops, key=len), in_first
+    if top != first_folder:
+        inner = _under(top, members)
+        foreign.refuse_members(inner)
     if any(not other.startswith(top) for other in tops):
         raise not_one("several unzipped checkpoints")
     if any(".." in name.replace("\\", "/").split("/") for name in inner if ".." in name):
         raise damaged("a member's name leads out of the archive")
     checkpoint = torch_zip.read(inner, context)
     checkpoint.left_out = [name for name in members if not name.startswith(top)]
+    has_strays = checkpoint.left_out or any(not name.startswith(top) for name in litter)
     if container != "zip":
         checkpoint.wrapping.append(container)
-    elif top.count("/") != 1 or any(not name.startswith(top) for name in (*members, *litter)):
-        checkpoint.wrapping.append("rezipped folder")  # torch wants one folder and nothing else
+    elif top.count("/") != 1 or has_strays:  # torch wants one folder and nothing else
+        checkpoint.wrapping.append("rezipped folder")
     return checkpoint
 
 

@@ -13,6 +13,7 @@ from .storage_ids import StorageTable
 # These describe the source's own bytes. A kept .format_version would even make torch compute
 # storage offsets by its own writer's padding, and read wrong tensors.
 _LAYOUT_MEMBERS = ("byteorder", ".format_version", ".storage_alignment", ".data/serialization_id")
+_IN_MEMORY = 32 << 20  # a larger pickle holds data, which must stay in the file
 
 
 def read(members: dict[str, Blob], context: Context) -> Checkpoint:
@@ -50,6 +51,8 @@ def _refuse_namesakes(members: dict[str, Blob]) -> None:
 def _read_pickle(name: str, members: dict[str, Blob], big_endian: bool, context: Context) -> Pickle:
     table, source = StorageTable(), members[f"{name}.pkl"]
     source.verify()
+    if source.size <= _IN_MEMORY:
+        source = Blob.of(source.read(0, source.size))
     pickle = TorchDialect(context, table, len(members)).read(source)
     for key, storage in table.storages.items():
         blob = members.get(f"{name}/{key}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import threading
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 from zlib_ng import zlib_ng
 
@@ -40,13 +40,13 @@ class FarSource:
 
 class _Memory:
     def __init__(self, data: bytes) -> None:
-        self._data = data
+        self.data = data
 
     def read(self, offset: int, size: int) -> bytes:
-        return self._data[offset : offset + size]
+        return self.data[offset : offset + size]
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        buffer[:] = memoryview(self._data)[offset : offset + len(buffer)]
+        buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]
 
 
 class Blob:
@@ -103,6 +103,12 @@ class Blob:
             raise limits.exceeded(f"{what} is larger than {limit:,} bytes")
         self.verify()
         return self.read(0, self.size)
+
+    def as_file(self) -> IO[bytes]:
+        """For many small reads."""
+        if isinstance(self.source, _Memory) and self.size == len(self.source.data):
+            return io.BytesIO(self.source.data)
+        return io.BufferedReader(BlobFile(self), 1 << 16)
 
     def verify(self) -> None:
         if self.checksum is not None:
@@ -165,8 +171,6 @@ class Checksum:
 
 class BlobFile(io.RawIOBase):
     """A blob as a file. `read` is for zipfile and tarfile, and stops at a directory's limit."""
-
-    closed = False  # it has nothing to close, and a buffered reader asks at every read
 
     def __init__(self, blob: Blob) -> None:
         self._blob = blob

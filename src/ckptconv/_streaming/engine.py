@@ -17,6 +17,7 @@ from .._tables.dtypes import BFLOAT16, FLOAT32, FLOAT64, DType
 from . import small_casts
 from .blobs import Checksum, crc32, crc32_combine
 from .expanded import Expanded
+from .files import read_together
 from .sections import SMALL, Gather, Late, Run, Section, Stats, Stream, merge, row_major
 
 if TYPE_CHECKING:
@@ -238,7 +239,9 @@ class _Writing:
             self._write(offset + start * stream.target.size, data[number * run :][:run])
 
     def _batch(self, sections: list[Section], offset: int, worker: _Worker) -> None:
-        done = {each: self._read_whole(each) for each in sections if isinstance(each, Stream)}
+        streams = [section for section in sections if isinstance(section, Stream)]
+        read = zip(streams, read_together([stream.blob for stream in streams]), strict=True)
+        done = {stream: self._checked(stream, data) for stream, data in read}
         done |= _cast_together(done, worker)
         if self._wants_crc:
             for stream, data in done.items():
@@ -256,9 +259,9 @@ class _Writing:
                 out += bytes(section.size)
         self._write(offset, memoryview(out))
 
-    def _read_whole(self, stream: Stream) -> bytes:
+    def _checked(self, stream: Stream, data: bytes) -> bytes:
+        """All of its source's data, made little-endian."""
         blob = stream.blob
-        data = blob.read(0, blob.size)
         if (checksum := blob.checksum) is not None:
             checksum.saw(blob.offset, blob.size, crc32(data))
             if not checksum.passed:

@@ -78,6 +78,18 @@ class DiskFile:
         )
 
 
+def read_together(blobs: list[Blob]) -> list[bytes]:
+    """With one call where they lie close together in one file, as a zip's members do."""
+    sources = {blob.source for blob in blobs}
+    if len(sources) == 1 and isinstance(file := sources.pop(), DiskFile):
+        start = min([blob.offset for blob in blobs])
+        end = max([blob.offset + blob.size for blob in blobs])
+        if end - start <= 4 * MIB:
+            span = file.read(start, end - start)
+            return [span[blob.offset - start : blob.offset - start + blob.size] for blob in blobs]
+    return [blob.read(0, blob.size) for blob in blobs]
+
+
 @contextmanager
 def _scratch_errors() -> Iterator[None]:
     try:

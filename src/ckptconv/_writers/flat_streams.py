@@ -21,7 +21,7 @@ def plan_streams(tensors: Iterable[Tensor]) -> Iterator[Stream]:
     for tensor in tensors:
         width, count = tensor.dtype.size, math.prod(tensor.shape)
         start = tensor.storage.blob.offset + tensor.offset * width
-        may_share = 0 < count * width <= SMALL and _is_plain(tensor)
+        may_share = _is_plain(tensor) and 0 < count * width <= SMALL
         if run and not (may_share and start == end and _fits(run, tensor, end)):
             yield _shared_stream(run, end)
             run = []

@@ -33,10 +33,10 @@ def plan_file(tensors: dict[str, Tensor], contents: Contents) -> OutputFile:
         )
     header: dict[str, object] = {METADATA: {"format": "pt", **contents.checkpoint.metadata}}
     header |= dict.fromkeys(tensors)  # its entries keep the order of the names
-    in_order, at = sorted(tensors, key=lambda name: -tensors[name].target.size), 0
-    for name in in_order:
-        header[name], at = _entry(tensors[name], at)
-    streams = plan_streams(tensors[name] for name in in_order)
+    in_order, at = sorted(tensors.items(), key=lambda item: -item[1].target.size), 0
+    for name, tensor in in_order:
+        header[name], at = _entry(tensor, at)
+    streams = plan_streams(tensor for _, tensor in in_order)
     return OutputFile(
         [contents.files.kept(_encoded(header)), *streams],
         format=SAFETENSORS,
