@@ -39,10 +39,10 @@ def on_a_terminal(*arguments, columns=100, program=("-m", "ckptconv")):
 
 
 def test_the_readme_shows_a_real_run():
-    shutil.copy(SAMPLES / "yolo_style.pt", ".")
+    shutil.copy(SAMPLES / "legacy.pth", ".")
     readme = (ROOT / "README.md").read_text()
-    shown = readme.partition("$ ckptconv convert yolo_style.pt --target mps\n")[2].split("```")[0]
-    result = run("convert", "yolo_style.pt", "--target", "mps")
+    shown = readme.partition("$ ckptconv convert legacy.pth\n")[2].split("```")[0]
+    result = run("convert", "legacy.pth")
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.split() == shown.split()
 

@@ -167,7 +167,7 @@ def test_make_shows_warnings_and_takes_models_whole(zoo):
 
 
 def test_the_pattern_rule_in_the_manual(zoo):
-    rule = re.search(r"```make\n(.*?)```", (ROOT / "docs/batch.md").read_text(), re.DOTALL)[1]
+    rule = re.search(r"```make\n(.*?)```", (ROOT / "docs/usage.md").read_text(), re.DOTALL)[1]
     Path("Makefile").write_text(rule.replace("ckptconv", f"{sys.executable} -m ckptconv"))
     os.rename("zoo", "models")
     subprocess.run(["make", "converted/a.pt"], check=True, capture_output=True)

@@ -1,14 +1,19 @@
-"""The manual says what the tables say."""
+"""The manual says what the tables say, and its links lead somewhere."""
 
 import re
 
+import pytest
 from support import ROOT
 
 from ckptconv._tables import limits
 from ckptconv._tables.findings import CHANGES, FINDINGS
 from ckptconv._tables.targets import TARGETS
 
+PAGES = ["README.md", "SECURITY.md", "CHANGELOG.md"]
+PAGES += sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))
+
 LIMIT_ROWS = {
+    "PICKLE_TENSORS": "Tensors",
     "PICKLE_STEPS": "Instructions",
     "PICKLE_OBJECTS": "Objects",
     "PICKLE_TEXT_BYTES": "Structure",
@@ -36,7 +41,7 @@ LIMIT_SENTENCES = {
 
 
 def page(name):
-    return (ROOT / "docs" / name).read_text("utf-8")
+    return (ROOT / name).read_text("utf-8")
 
 
 def rows(text):
@@ -44,8 +49,28 @@ def rows(text):
     return dict(re.findall(r"^\| (.+?) \| (.+?) \|", text, re.MULTILINE))
 
 
+def prose(path):
+    return re.sub(r"(?ms)^```.*?^```", "", path.read_text("utf-8"))
+
+
+def anchors(path):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"(?m)^#+ (.+)", prose(path))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_every_relative_link_resolves(name):
+    path = ROOT / name
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(path)):
+        file, _, anchor = link.partition("#")
+        target = path.parent / file if file else path
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
 def test_the_manual_states_the_limits():
-    manual = page("limits.md")
+    manual = page("SECURITY.md")
     values = {name: value for name, value in vars(limits).items() if name.isupper()}
     assert values.keys() == {"MIB", *LIMIT_ROWS, *LIMIT_SENTENCES}
 
@@ -62,7 +87,7 @@ def test_the_manual_states_the_limits():
 def test_the_manual_lists_every_kind_of_change_and_every_finding():
     changes, findings = (
         {key.strip("`"): cell for key, cell in rows(section).items() if key.startswith("`")}
-        for section in page("findings.md").split("## Findings")
+        for section in page("docs/findings.md").split("## Findings")
     )
     assert changes.keys() == CHANGES.keys()
     assert findings == {code: usual.severity for code, usual in FINDINGS.items()}
