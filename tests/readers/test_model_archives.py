@@ -9,12 +9,15 @@ import shutil
 import tarfile
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from support import assert_bits, codes, files_in, found_in, refused, save, write_model, write_zip
 
 import ckptconv
+from ckptconv._operations import provenance
+from ckptconv._streaming import inflate
 
 THIRDS = torch.arange(1.0, 7).double() / 3
 
@@ -175,3 +178,25 @@ def test_damage_to_a_directory_never_gives_a_smaller_model(kind):
             with contextlib.suppress(ckptconv.ReadError):
                 report = ckptconv.check("in")
                 assert (report.source_format, report.tensors) == ("model", 2), at
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_gzipped_tar_is_unpacked_once_unless_it_changes_meanwhile(monkeypatch, is_replaced):
+    def pack(value):
+        save({"w": torch.full([2], value, dtype=torch.float64)}, "w.pt")
+        with tarfile.open("new.tgz", "w:gz") as archive:
+            archive.add("w.pt")
+        Path("new.tgz").replace("in.tar.gz")
+
+    def describe_run(*arguments):  # which comes between the quick look and the reading
+        if is_replaced:
+            pack(2.0)
+        return real(*arguments)
+
+    pack(1.0)
+    real, unpacking = provenance.describe_run, mock.Mock(wraps=inflate._inflate)
+    monkeypatch.setattr(provenance, "describe_run", describe_run)
+    monkeypatch.setattr(inflate, "_inflate", unpacking)
+    report = ckptconv.convert("in.tar.gz")
+    assert unpacking.call_count == 1 + is_replaced
+    assert torch.load(report.output)["w"].tolist() == [1.0 + is_replaced] * 2

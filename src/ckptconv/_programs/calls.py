@@ -95,7 +95,7 @@ COMMON = frozenset(
     for owner in (torch, Tensor, torch.nn.functional)
     if hasattr(owner, name) and (owner is Tensor or not name.startswith("__"))
 )
-# Likewise, but these make a tensor from numbers alone.
+# The commonest calls that make a tensor from numbers alone. MPS has them all, with no limit.
 COMMON_FACTORIES = frozenset(
     [torch.arange, torch.empty, torch.full, torch.ones, torch.tensor, torch.zeros]
 )

@@ -52,7 +52,7 @@ class _Attribute:
 
 
 class _Method:
-    """Likewise."""
+    """Stands for a method of Tensor. Read from the class, it is still torch's own."""
 
     def __init__(self, original: Function, has_lower_half: bool) -> None:
         @wraps(original)

@@ -29,7 +29,7 @@ _OF_A_TENSOR = torch.device("cpu")  # the .device of a tensor that has been move
 
 
 class _TypeOnGpu(str):
-    """Likewise, what x.type() gives for a tensor that has been moved."""
+    """What x.type() gives for a tensor that has been moved. It reads as the CPU's type."""
 
 
 def _is_ours(device: Any) -> bool:

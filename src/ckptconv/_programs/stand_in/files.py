@@ -73,12 +73,9 @@ def rehearse_files(patches: Patches, stage: Stage, state: Callable[[], ThreadSta
         patches.wrap(saver, "save", save_script)
     for loader in (torch.jit, internals.SCRIPT_FILES):
         patches.wrap(loader, "load", load_script)
-    for method, location in {
-        "cuda": "cuda",
-        "mps": "mps",
-    }.items():  # for a map_location that calls them
+    for location in ("cuda", "mps"):  # for a map_location that calls these methods
         patches.set(
             torch.UntypedStorage,
-            method,
+            location,
             lambda storage, *_, to=location, **__: restore(storage.clone(), to),
         )

@@ -18,10 +18,8 @@ from ..internals import KERNEL_TABLE
 _CPU_ROUTES = re.compile(
     r"mkldnn|_for_cpu|slow_conv|thnn_|nnpack|^_fused_sdp_choice|^_native_multi_head|^_transformer_encoder"
 )
-_ALWAYS_FALL_BACK = {
-    "embedding_renorm_": None,
-    "_linalg_svd": ("svd", "linalg_svd"),
-}  # from these calls
+# By operator, the calls from which it falls back to the CPU unasked. None stands for any.
+_ALWAYS_FALL_BACK = {"embedding_renorm_": None, "_linalg_svd": ("svd", "linalg_svd")}
 _KEYS = {torch.strided: ("CPU", "MPS"), torch.sparse_coo: ("SparseCPU", "SparseMPS")}
 _COMPRESSED = "SparseCsrCPU", "SparseCsrMPS"
 _COMPOSITE = {

@@ -118,14 +118,9 @@ class Operators(internals.DispatchMode):
         if not strays or not (meets_one or written):
             return
         call.is_judged = call.is_mixed = True
-        is_parameter = isinstance(strays[0], torch.nn.Parameter)
-        fault = (
-            faults.UNMOVED_PARAMETER
-            if is_parameter
-            else faults.CPU_DESTINATION
-            if written
-            else faults.MIXED
-        )
+        fault = faults.CPU_DESTINATION if written else faults.MIXED
+        if isinstance(strays[0], torch.nn.Parameter):
+            fault = faults.UNMOVED_PARAMETER
         self._stage.stray(strays[0], fault)
 
 
