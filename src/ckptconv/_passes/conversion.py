@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,6 +25,17 @@ from .._writers.writer import Writer
 
 if TYPE_CHECKING:
     from .._quantization.survey import Survey
+
+
+def first_sites(sites: Iterable[Site]) -> list[Site]:
+    """The first site of each node, in the order of the nodes' last sites."""
+    by_node = {id(site.node): site for site in reversed(list(sites))}
+    return list(reversed(by_node.values()))
+
+
+class QuantizedObject(NamedTuple):
+    path: str
+    library: str
 
 
 class Dequantized(NamedTuple):
@@ -53,7 +65,7 @@ class Notes:
         ways: tuple[str, ...] | None = None,
         **blanks: str,
     ) -> None:
-        """What is not given is as in FINDINGS, whose `blanks` are filled."""
+        """Record a finding. FINDINGS supplies the defaults, and `blanks` fill in its advice."""
         usual = FINDINGS[code]
         advice = advice or (usual.advice.format(**blanks) if blanks else usual.advice)
         ways = usual.ways if ways is None else ways
@@ -78,13 +90,13 @@ class Conversion(Notes):
     budget: Budget
     inventory: Inventory  # of what survives, under the source's paths
     matches: Matches  # shared by all the parts
-    device: str = "cpu"  # that its tensors are tagged with. Only `load` asks for another
+    device: str = "cpu"  # the tag for its tensors. Only `load` asks for another
     loads: bool = False  # whether the output is for `load`, and not for a file
     only_checks: bool = False
-    names_gpu: bool = False  # anywhere: in a tag, a value or its code
+    names_gpu: bool = False  # whether a tensor's tag, a value or the code names a GPU
     is_verbatim: bool = False  # whether the output must be a copy of the source
     dangers: set[str] = field(default_factory=set)  # the names in the source that can run code
-    remarks: list[Remark] = field(default_factory=list)  # its reader's
+    remarks: list[Remark] = field(default_factory=list)  # made by the part's reader
     operators_from: set[str] = field(default_factory=set)  # the packages that its code calls
     is_edited: bool = False  # whether a pass has taken entries out
     was_flat: bool = False  # whether making a state dict of it changed nothing
@@ -93,13 +105,12 @@ class Conversion(Notes):
     path: str = ""  # of the root, in the source
     selected: str | None = None
     casts: list[Tensor] = field(default_factory=list)  # to be measured
-    cast_changes: list[Change] = field(default_factory=list)  # one for each of those
+    cast_changes: list[Change] = field(default_factory=list)  # one for each of `casts`
     spared: dict[AnyTensor, str] = field(default_factory=dict)  # from --dtype, with the reason
     survey: Survey | None = None  # of its quantized layers, if it may have any
     dequantized: dict[AnyTensor, Dequantized] = field(default_factory=dict)  # by the new weight
     not_dequantized: dict[str, str] = field(default_factory=dict)  # by path, the reason
-    # For each tensor inside a quantized object: that object's path, and its library.
-    in_quantized_class: dict[AnyTensor, tuple[str, str]] = field(default_factory=dict)
+    in_quantized_class: dict[AnyTensor, QuantizedObject] = field(default_factory=dict)
     wrapped: dict[str, bool] = field(default_factory=dict)  # by path, whether a wrapper holds it
 
     @property
@@ -145,7 +156,9 @@ class Conversion(Notes):
     def address(self, path: str) -> str:
         """A path as the user sees it, among those of the other parts."""
         label = self.part.label
-        return path if not label else label if path in ("", ".") else f"{label}:{path}"
+        if not label:
+            return path
+        return label if path in ("", ".") else f"{label}:{path}"
 
 
 @dataclass

@@ -12,7 +12,7 @@ from ..._checkpoint.structure import Role, fields, is_graph_module
 from ..._checkpoint.walk import Site, Walk
 from ..._pickles.nodes import Node, Payload, text_of
 from ..._tables import limits
-from ..conversion import Conversion
+from ..conversion import Conversion, first_sites
 from ..portable.remembered import cpu_moves
 
 if TYPE_CHECKING:
@@ -22,10 +22,7 @@ _MAY_MATTER = re.compile(r"(?i)double|float64|complex128|cuda|mps|xla|[chxn]pu")
 
 
 def rewrite_graph_modules(conversion: Conversion) -> None:
-    modules = {
-        id(s.node): s for s in reversed(conversion.inventory.calls) if is_graph_module(s.node)
-    }
-    for site in reversed(modules.values()):
+    for site in first_sites(s for s in conversion.inventory.calls if is_graph_module(s.node)):
         body = site.node.args[0]
         slots = fields(body)
         at = slots.get("_code") or slots.get("code")
@@ -41,7 +38,7 @@ def _text(node: Node) -> str:
 
 
 def _home(conversion: Conversion, module: Site) -> str:
-    """Loading traces the code again, so a weight's device becomes a constant there."""
+    """Python for the weights' device. Loading traces the code again, which makes it a constant."""
     inside = Walk({"": module.node}, conversion.budget)
     if not conversion.loads and any(site.role is Role.PARAMETER for site in inside):
         return "next(self.parameters()).device"

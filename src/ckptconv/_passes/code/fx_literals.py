@@ -19,8 +19,8 @@ class Literal(NamedTuple):
     start: int  # in the line's bytes
     end: int
     old: str
-    new: str | None  # None where it may have another use
-    device: str = ""  # that it names
+    new: str | None  # None where no replacement is certain to be right
+    device: str = ""  # empty if the literal is a dtype
 
 
 def find_literals(code: str, casts: dict[DType, DType], home: str) -> list[Literal]:
@@ -34,7 +34,7 @@ def find_literals(code: str, casts: dict[DType, DType], home: str) -> list[Liter
         return [Literal(1, 0, 0, "lines that are not plain Python", None)]
     if re.search(r"\.view\((dtype ?= ?)?torch\.", code):  # it reads some tensor's bytes another way
         finder.found = [each if each.device else each._replace(new=None) for each in finder.found]
-    return sorted(finder.found, key=lambda literal: literal[:2])
+    return sorted(finder.found, key=lambda literal: (literal.line, literal.start))
 
 
 def _dotted(node: ast.AST) -> str:
@@ -78,7 +78,7 @@ class _Finder:
             self._add(node, self._home if is_certain else None, name)
 
     def _call(self, node: ast.Call, parent: ast.AST | None) -> bool:
-        """Returns whether the whole of it has been dealt with."""
+        """Returns whether the call needs no further look at its arguments."""
         owner, _, name = _dotted(node.func).rpartition(".")
         on_a_tensor = owner.isidentifier() and owner not in ("self", "torch")
         if on_a_tensor and _OTHER_NAMES.get(name) in self._casts and not node.args:
@@ -96,7 +96,8 @@ class _Finder:
 
     def _name(self, node: ast.expr, name: str, parent: ast.AST | None) -> None:
         short = name.removeprefix("torch.")
-        if (dtype := _OTHER_NAMES.get(short) or BY_NAME.get(short)) in self._casts and dtype:
+        dtype = _OTHER_NAMES.get(short) or BY_NAME.get(short)
+        if dtype is not None and dtype in self._casts:
             is_certain = _called(parent) not in ("", *_LOOKS_AT_DTYPE)
             self._add(node, f"torch.{self._casts[dtype].name}" if is_certain else None)
         elif (portable := self._tensor_type(name)) is not None:

@@ -11,7 +11,7 @@ from ..._checkpoint.structure import attributes, is_script_object, values_of
 from ..._checkpoint.walk import Walk, join
 from ..._pickles.nodes import Call, Dict, Node
 from ..._torchscript.classes import code_members
-from ..conversion import Conversion
+from ..conversion import Conversion, first_sites
 from .script_numbers import check_range, floats_in
 from .script_operators import check_operators
 
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 def rewrite_scripts(conversion: Conversion) -> None:
     """The checkpoint's own code, and that of each archive that it holds."""
-    archives = {id(site.node): site for site in reversed(conversion.inventory.archives)}
-    held = [(site.node.checkpoint, site.path) for site in reversed(archives.values())]
+    archives = first_sites(conversion.inventory.archives)
+    held = [(site.node.checkpoint, site.path) for site in archives]
     for checkpoint, path in [(conversion.checkpoint, ""), *held]:
         if checkpoint.format.has_code:
             _rewrite_script(conversion, checkpoint, path)
@@ -52,21 +52,27 @@ def _suspect_attributes(
     A dtype attribute is saved as a bare number too, and a device may be a string.
     """
     from ..._torchscript.literals import is_accelerator_name
+    from .script_literals import Held
 
     casts = {old.script for old in conversion.named_casts}
+
+    def is_suspect(value: int | str) -> bool:
+        return is_accelerator_name(value) if isinstance(value, str) else value in casts
+
     suspects: list[Held] = []
     extremes: list[tuple[str, float]] = []
     for site in Walk({path: checkpoint.root}, conversion.budget):
-        if site.first and is_script_object(site.node):
-            for name, held in values_of(attributes(site.node)).items():
-                at, values = join(site.path, name), list(_scalars(conversion, held))
-                conversion.budget.spend(text=len(at))
-                for value in dict.fromkeys(v for v in values if not isinstance(v, float)):
-                    if is_accelerator_name(value) if isinstance(value, str) else value in casts:
-                        suspects.append(((name, type(value), value is not held), at, value))
-                sizes = [abs(v) for v in values if type(v) is float and 0 < abs(v) < math.inf]
-                if sizes:
-                    extremes += (at, min(sizes)), (at, max(sizes))
+        if not (site.first and is_script_object(site.node)):
+            continue
+        for name, held in values_of(attributes(site.node)).items():
+            at, values = join(site.path, name), list(_scalars(conversion, held))
+            conversion.budget.spend(text=len(at))
+            for value in dict.fromkeys(v for v in values if not isinstance(v, float)):
+                if is_suspect(value):
+                    suspects.append(Held((name, type(value), value is not held), at, value))
+            sizes = [abs(v) for v in values if type(v) is float and 0 < abs(v) < math.inf]
+            if sizes:
+                extremes += (at, min(sizes)), (at, max(sizes))
     return suspects, extremes
 
 
@@ -94,7 +100,7 @@ def _leave_out_traced_inputs(conversion: Conversion, checkpoint: Checkpoint) -> 
 
 
 def check_bytecode(conversion: Conversion) -> None:
-    """That for torch's mobile interpreter repeats the code, and names storages by their keys."""
+    """Mobile bytecode repeats the code and names storages by key, so any rewrite makes it stale."""
     archives = (site.node for site in conversion.inventory.archives)
     rewritten = [conversion.checkpoint, *(each.checkpoint for each in archives if each.changed)]
     for checkpoint in rewritten:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ..._checkpoint.checkpoint import Checkpoint
 from ..._streaming.blobs import Blob
@@ -13,10 +13,16 @@ from ..conversion import Conversion
 from ..portable.devices import home_in_script, is_home
 from ..portable.remembered import cpu_moves
 
-# An integer or string in an attribute: its key as in Literals.attributes, its path and its value.
-Held: TypeAlias = tuple[tuple[str, type, bool], str, int | str]
 _Edit: TypeAlias = tuple[Literal, str]
 _NEW_TENSOR = re.compile(r"torch\.(new_)?(zeros|ones|empty|eye|randn?)(_like)?\([^()]*$")
+
+
+class Held(NamedTuple):
+    """An integer or a string in a module's attribute."""
+
+    key: tuple[str, type, bool]  # as in Literals.attributes
+    path: str
+    value: int | str
 
 
 def rewrite_literals(
@@ -48,7 +54,7 @@ class _Script:
         return f"{self._prefix}{literal.member}:{literal.line}"
 
     def _before(self, literal: Literal) -> str:
-        """What leads up to it on its line."""
+        """The text that leads up to the literal on its line."""
         return str(self._lines(literal.member)[literal.line - 1][: literal.start][-1000:])
 
     def scan(self, always: bool) -> Literals:
@@ -65,7 +71,8 @@ class _Script:
             old, new = self._casts[int(literal.value)]
             edits.append((literal, str(new.script)))
             self._conversion.change("code", self._where(literal), old.name, new.name)
-            if new.size == 2 < old.size and not _NEW_TENSOR.search(self._before(literal)):
+            narrows_to_16_bits = new.size == 2 and old.size > 2
+            if narrows_to_16_bits and not _NEW_TENSOR.search(self._before(literal)):
                 message = (
                     f"The code asks for {old.name} here, and would compute in {new.name}. If it "
                     "widens values on purpose, as norms and losses do, its results would be wrong."
@@ -85,11 +92,11 @@ class _Script:
         for literal in moved:
             edits.append((literal, f'"{home}"'))
             conversion.change("code", self._where(literal), str(literal.value), home)
-        for call in found.cuda_calls if not conversion.home.startswith("cuda") else ():
-            edits.append((call, "torch.to"))
-            device = f', torch.device("{home}"))'
-            edits.append((call._replace(start=int(call.value) - 1, end=int(call.value)), device))
-            conversion.change("code", self._where(call), "cuda()", f"to({home})")
+        if not conversion.home.startswith("cuda"):
+            for call in found.cuda_calls:
+                bracket = call._replace(start=int(call.value) - 1, end=int(call.value))
+                edits += (call, "torch.to"), (bracket, f', torch.device("{home}"))')
+                conversion.change("code", self._where(call), "cuda()", f"to({home})")
         if conversion.home != "cpu" and not conversion.names_gpu:
             self._check_lengths(cpus)
         return edits

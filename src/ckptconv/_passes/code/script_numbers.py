@@ -19,7 +19,7 @@ _EXTREME = re.compile(r'"[^"\n]*"?|(?<![\w.])(\d+(?:\.\d*)?e[+-]?\d+|\d{5,}\.\d*
 
 
 def floats_in(conversion: Conversion, member: str, code: str) -> Iterator[tuple[str, float]]:
-    """Those that are very large or small, each with its member and line."""
+    """The very large and very small floats in the code, each with its member and line."""
     line, counted = 1, 0
     for match in _EXTREME.finditer(code):
         conversion.budget.spend(steps=50 if match[1] else 4)

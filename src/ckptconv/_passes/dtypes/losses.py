@@ -88,13 +88,14 @@ def _report_integers(
     """An id or a time is wrong once it is off by one. An amount is only rounded."""
     words, changed = words_of(change.path), tensor.stats.integers
     is_time = bool(words & TIMES) and not tensor.stats.overflow
-    if not (changed or is_time) or "anchor" in change.path:  # those are sizes in pixels
+    if not (changed or is_time) or "anchor" in change.path:  # anchors are sizes in pixels
         return
     counted = _values(changed or math.prod(tensor.shape))
     is_amount = words & STATISTICS or (words & COUNTED and not words & (TIMES | IDS))
     if _was_asked_for(conversion, tensor) or is_amount or tensor in in_optimizer():
         advice = "If they must be exact, save them as int64."
-        advice = f"Spare it with --keep. {advice}" if tensor.target.size == 2 else advice
+        if tensor.target.size == 2:
+            advice = f"Spare it with --keep. {advice}"
         message = f"{counted} changed that may be ids, counts or times."
         conversion.find("large-integers", change.path, message, WARNING, advice)
     else:
@@ -103,6 +104,7 @@ def _report_integers(
 
 
 def _wider(tensor: Tensor) -> str:
+    """Advice on avoiding float16's narrow range, if that is the tensor's target."""
     return "Use --dtype bfloat16, or spare it with --keep. " if tensor.target is FLOAT16 else ""
 
 

@@ -19,9 +19,8 @@ _MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "squar
 _FINE_TABLE = re.compile(
     r"(\w+_)?(inv_freqs?|alphas?_(cumprod|bars?))(_prev)?|freqs(_cis)?|(log_)?sigmas"
 )
-_SCHEDULE = re.compile(
-    r"betas|alphas|timesteps|posterior_\w+|lvlb_weights"
-)  # vague names otherwise
+# These names are vague, so they count only in a diffusion model.
+_SCHEDULE = re.compile(r"betas|alphas|timesteps|posterior_\w+|lvlb_weights")
 _NEVER_QUANTIZED = ("float32", "float16", "bfloat16", "bool")
 _SPARED = {  # the reason, and any advice besides the usual
     "optimizer": (
@@ -40,9 +39,18 @@ _SPARED = {  # the reason, and any advice besides the usual
 
 
 def choose_spared(conversion: Conversion) -> None:
-    """This needs the whole source, before any is cut away."""
+    """Runs before anything is cut away. A tensor keeps the first reason that is found for it."""
     if not conversion.options.dtype:
         return
+    _spare_kept(conversion)
+    conversion.spared = dict.fromkeys(optimizer_state(conversion), "optimizer") | conversion.spared
+    if not conversion.options.dequantize:
+        _spare_scales(conversion)
+    if (wanted := conversion.options.wanted_dtype) and wanted.size == 2:
+        _spare_tables(conversion)
+
+
+def _spare_kept(conversion: Conversion) -> None:
     tensors = conversion.inventory.tensors
     for pattern in conversion.options.keep:
         named = ((t, map(conversion.address, paths)) for t, paths in tensors.items())
@@ -50,19 +58,18 @@ def choose_spared(conversion: Conversion) -> None:
         firsts = (conversion.address(paths[0]) for paths in tensors.values())
         conversion.matches.note("--keep", [pattern] if kept else [], firsts)
         conversion.spared |= dict.fromkeys(kept, "kept")
-    conversion.spared = dict.fromkeys(optimizer_state(conversion), "optimizer") | conversion.spared
+
+
+def _spare_scales(conversion: Conversion) -> None:
+    tensors = conversion.inventory.tensors
     dtypes = {tensor.dtype for tensor in tensors}
-    is_quantized = any(d.size <= 4 and d.name not in _NEVER_QUANTIZED for d in dtypes)
-    is_quantized &= not conversion.options.dequantize
+    if not any(dtype.size <= 4 and dtype.name not in _NEVER_QUANTIZED for dtype in dtypes):
+        return
     quantized = Quantized(p for t, paths in tensors.items() if t.dtype.size == 1 for p in paths)
     for tensor, paths in tensors.items():
         for path in paths:
-            if is_quantized and (
-                path.rpartition(".")[2] in OTHER_SCALES or quantized.has_scale(path)
-            ):
+            if path.rpartition(".")[2] in OTHER_SCALES or quantized.has_scale(path):
                 conversion.spared.setdefault(tensor, "scale")
-    if (wanted := conversion.options.wanted_dtype) and wanted.size == 2:
-        _spare_tables(conversion)
 
 
 def _spare_tables(conversion: Conversion) -> None:
@@ -96,7 +103,7 @@ def _fine_tables(tensors: dict[AnyTensor, tuple[str, ...]]) -> list[AnyTensor]:
 
 
 def optimizer_state(conversion: Conversion) -> set[AnyTensor]:
-    """Without a live optimizer's `params` and the keys of its `state`, which are the model's."""
+    """An optimizer's own tensors. Its `params` and the keys of its `state` are the model's."""
     found = []
     for site in conversion.inventory.param_groups:
         found += (entries(members(site.parent).get("state")) or [])[1::2]

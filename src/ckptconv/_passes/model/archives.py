@@ -8,9 +8,10 @@ from ..conversion import Conversion
 
 
 def mark_changed(conversion: Conversion) -> None:
-    sites = conversion.inventory.archives
+    if not (sites := conversion.inventory.archives):
+        return
     edits = (path for change in conversion.changes for path in (change.path, *change.aliases))
-    changed = sorted((*edits, *conversion.omitted)) if sites else []
+    changed = sorted((*edits, *conversion.omitted))
     for site in sites:
         site.node.changed |= conversion.device != "cpu" or _any_inside(changed, site.path)
 
@@ -22,7 +23,7 @@ def _any_inside(paths: list[str], path: str) -> bool:
         at = bisect.bisect_left(paths, start)
         return paths[at] if at < len(paths) else ""
 
+    if not paths:
+        return False
     starts = [path + mark for mark in ".:["] if path else [""]
-    return bool(paths) and (
-        first_from(path) == path or any(first_from(start).startswith(start) for start in starts)
-    )
+    return first_from(path) == path or any(first_from(each).startswith(each) for each in starts)

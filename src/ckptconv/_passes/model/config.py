@@ -1,11 +1,11 @@
-"""A model's config.json sets the dtype at loading, so it must follow the cast. So must a device."""
+"""A model's config.json sets the dtype and device at loading, so it must follow the weights."""
 
 from __future__ import annotations
 
 import json
 import posixpath
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._readers.json_file import object_or_empty, read_json
 from ..._readers.layout import has_library_stem
@@ -18,12 +18,20 @@ from ..conversion import Conversion, WholeConversion
 from ..portable.devices import is_home
 from .left_out import note_part_of_model
 
-_Edit = tuple[str, str, str]  # the path, the old value and the new one
+_LONGEST_PATH = 200  # sections that lie deeper are not searched
+
+
+class _Edit(NamedTuple):
+    path: str
+    old: str
+    new: str
 
 
 def update_configs(whole: WholeConversion) -> None:
     model = whole.model
-    for name in model.files if model.is_whole else ():
+    if not model.is_whole:
+        return
+    for name in model.files:
         folder, base = posixpath.split(name)
         if base != CONFIG:
             continue
@@ -49,10 +57,10 @@ def check_config_beside(whole: WholeConversion) -> None:
         return
     with reading(wants_data=False) as files:
         beside = source.beside(CONFIG, files)
-        config = object_or_empty(
-            beside.open(files) if beside and beside.kind is Kind.FILE else None
-        )
-    for _, old, _ in _retype(CONFIG, config, whole.parts)[:1]:
+        blob = beside.open(files) if beside and beside.kind is Kind.FILE else None
+        config = object_or_empty(blob)
+    if edits := _retype(CONFIG, config, whole.parts):
+        old = edits[0].old
         message = f"The {CONFIG} beside this file says {old}, so from_pretrained would cast back."
         note_part_of_model(whole, source.folder, message)
 
@@ -64,7 +72,7 @@ def _move_devices(name: str, config: dict[str, Any], part: Conversion) -> list[_
             is_gpu = isinstance(value, str) and GPU.fullmatch(value) and not is_home(part, value)
             if is_gpu and means_device(path + key):
                 section[key] = part.home
-                edits.append((path + key, value, part.home))
+                edits.append(_Edit(path + key, value, part.home))
     return edits
 
 
@@ -80,15 +88,16 @@ def _retype(name: str, config: dict[str, Any], parts: list[Conversion]) -> list[
             old = value.removeprefix("torch.") if isinstance(value, str) else None
             if key in ("dtype", "torch_dtype") and old in casts:
                 section[key] = casts[old]
-                edits.append((path + key, old, casts[old]))
+                edits.append(_Edit(path + key, old, casts[old]))
     return edits
 
 
 def _sections(path: str, value: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The dtypes in a quantization's settings are not those of the weights."""
+    """Each dict in a config, except a quantization's, whose dtypes are not the weights'."""
     if isinstance(value, dict):
         yield path, value
     inside = value.items() if isinstance(value, dict) else enumerate(value)
     for key, item in inside:
-        if isinstance(item, dict | list) and "quantization" not in str(key) and len(path) < 200:
+        is_searched = isinstance(item, dict | list) and "quantization" not in str(key)
+        if is_searched and len(path) < _LONGEST_PATH:
             yield from _sections(f"{path}{key}.", item)

@@ -32,9 +32,11 @@ def _is_copy(whole: WholeConversion, each: Conversion) -> bool:
         sound = (other for other in whole.parts if other.part.weights and not other.blockers)
         kin = [other for other in sound if _kind(other) == _kind(each)]
         return any(is_named_as_a_copy(name) or _layers(other) & _layers(each) for other in kin)
-    is_as_large = 2 * _values(each) >= _values(main)
-    is_placed_so = may_be_a_copy(name, in_pipeline=PIPELINE in whole.model.files)
-    return is_named_as_a_copy(name) or (is_placed_so and is_as_large) or _has_values_of(main, each)
+    is_as_large = 2 * _element_count(each) >= _element_count(main)
+    is_placed_as_copy = may_be_a_copy(name, in_pipeline=PIPELINE in whole.model.files)
+    if is_named_as_a_copy(name) or (is_placed_as_copy and is_as_large):
+        return True
+    return _has_values_of(main, each)
 
 
 def _kind(each: Conversion) -> object:
@@ -45,12 +47,12 @@ def _layers(each: Conversion) -> set[str]:
     return {paths[0].rpartition(".")[0] or paths[0] for paths in each.inventory.tensors.values()}
 
 
-def _values(each: Conversion) -> int:
+def _element_count(each: Conversion) -> int:
     return sum(math.prod(tensor.shape) for tensor in each.inventory.tensors)
 
 
 def _has_values_of(main: Conversion, other: Conversion) -> bool:
-    """Up to rounding, perhaps inside a training checkpoint, and with no other weights."""
+    """Whether `other` holds main's weights and no others, up to rounding and a key prefix."""
     from ..._streaming.compare import compare
 
     theirs = {

@@ -42,7 +42,7 @@ def _configs(model: Model, base_name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _with_weights(model: Model) -> set[str]:
-    """The folders that have them under a name which a library looks for."""
+    """The folders that hold weights under a name which a library looks for."""
     named = (p.name for p in model.parts if p.weights or layout.has_library_stem(p.name))
     return set(map(posixpath.dirname, named))
 
@@ -67,7 +67,7 @@ def _named_parts(model: Model, names: set[str]) -> _Gaps:
 
 
 def _main_weights(model: Model, _: set[str]) -> _Gaps:
-    """A model's own code may keep them under any name, but not under that of a head."""
+    """A model's own code may keep its main weights under any name, except that of a head."""
     others = (posixpath.basename(part.name) for part in model.parts)
     is_spare = re.compile(f"{libraries.SECOND_NETWORK}|{libraries.TRAINING_STATE}").search
     if not _with_weights(model) and all(map(is_spare, others)):
@@ -77,7 +77,7 @@ def _main_weights(model: Model, _: set[str]) -> _Gaps:
 
 
 def _own_code(model: Model, names: set[str]) -> _Gaps:
-    """`owner/name--module.Class` is in another repository."""
+    """Missing files of the model's code. An `owner/name--module.Class` is in another repository."""
     for folder, config in _configs(model, libraries.CONFIG):
         if not isinstance(config, dict):
             continue
@@ -96,7 +96,7 @@ def _own_code(model: Model, names: set[str]) -> _Gaps:
 
 
 def _shards(model: Model, names: set[str]) -> _Gaps:
-    """Those that were not read through an index, as in an archive."""
+    """Missing shards and indexes, where no reader has followed an index, as in an archive."""
     for name in filter(is_index_name, model.files):
         weights, listed = WeightsName.of(name), object_or_empty(model.files[name]).get("weight_map")
         shards = dict.fromkeys(map(str, listed.values())) if isinstance(listed, dict) else {}

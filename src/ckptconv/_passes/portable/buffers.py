@@ -18,7 +18,7 @@ from ..._checkpoint.structure import (
 from ..._checkpoint.tensors import AnyTensor, Tensor
 from ..._checkpoint.walk import Site, is_container, join
 from ..._pickles.nodes import Call, Dict, Global, Node, Tuple
-from ..conversion import Conversion
+from ..conversion import Conversion, first_sites
 from .devices import is_rng_state
 
 _UNSAVED = "_non_persistent_buffers_set"
@@ -28,13 +28,12 @@ _IN_CONTAINER = "move the tensors of this list or dict in code"
 _HIDDEN = "move it in code, as its class keeps it from being a buffer"
 _BY_FLAG = "convert with --register-buffers"
 _ERROR = '"Placeholder storage has not been allocated on MPS device"'
+_ITEMS_SEARCHED = 1000  # for tensors, in each list or dict
 
 
 def _modules(conversion: Conversion) -> list[tuple[Site, Dict]]:
-    found = {
-        id(site.node): site for site in reversed(conversion.inventory.calls) if site.node.steps
-    }
-    sites = (site for site in reversed(found.values()) if is_module(site.node))
+    with_state = (site for site in conversion.inventory.calls if site.node.steps)
+    sites = (site for site in first_sites(with_state) if is_module(site.node))
     return [(site, state) for site in sites if (state := attributes(site.node)) is not None]
 
 
@@ -45,40 +44,46 @@ def unregistered_tensors(conversion: Conversion) -> None:
         for _, state in modules
         for value in values_of(entries(values_of(state).get("_parameters"))).values()
     }
-
-    def is_left_behind(node: Node, path: str) -> bool:
-        tensor: AnyTensor | None = tensor_in(node)
-        return tensor is not None and tensor not in parameters and not is_rng_state(tensor, [path])
-
     tables = Counter(id(values_of(state).get("_buffers")) for _, state in modules)
     for site, state in modules:
-        movable = []
-        for name, value in values_of(state).items():
-            if name in TABLES or (not is_container(value) and type(value) is not Tensor):
-                continue
-            path = join(site.path, name)
-            if not is_left_behind(value, path):
-                items = value if isinstance(value, list) else entries(value) or []
-                if any(is_left_behind(i, path) for i in items[:1000]):
-                    _note(conversion, path, _IN_CONTAINER)
-            elif _is_hidden_by_class(class_of(site.node), name):
-                _note(conversion, path, _HIDDEN)
-            else:
-                movable.append(name)
-        if not movable:
+        if not (movable := _movable_attributes(conversion, site, state, parameters)):
             continue
+        paths = [join(site.path, name) for name in movable]
         # Shallow copies of a module share one table, where their attributes would collide.
         alone = tables[id(values_of(state).get("_buffers"))] == 1
         if conversion.options.register_buffers and alone and _register(state, movable):
-            for name in movable:
-                conversion.change(
-                    "buffer", join(site.path, name), "attribute", "non-persistent buffer"
-                )
-                _note_new_buffer(conversion, join(site.path, name), class_of(site.node))
+            for path in paths:
+                conversion.change("buffer", path, "attribute", "non-persistent buffer")
+                _note_new_buffer(conversion, path, class_of(site.node))
         else:
             advice = _IN_CODE if conversion.options.register_buffers else _BY_FLAG
-            for name in movable:
-                _note(conversion, join(site.path, name), advice)
+            for path in paths:
+                _note(conversion, path, advice)
+
+
+def _movable_attributes(
+    conversion: Conversion, module: Site, state: Dict, parameters: set[AnyTensor | None]
+) -> list[str]:
+    """The names of the tensors that could become buffers. Any that could not are reported."""
+
+    def is_left_behind(node: Node, path: str) -> bool:
+        tensor = tensor_in(node)
+        return tensor is not None and tensor not in parameters and not is_rng_state(tensor, [path])
+
+    movable = []
+    for name, value in values_of(state).items():
+        if name in TABLES or (not is_container(value) and type(value) is not Tensor):
+            continue
+        path = join(module.path, name)
+        if not is_left_behind(value, path):
+            items = value if isinstance(value, list) else entries(value) or []
+            if any(is_left_behind(item, path) for item in items[:_ITEMS_SEARCHED]):
+                _note(conversion, path, _IN_CONTAINER)
+        elif _is_hidden_by_class(class_of(module.node), name):
+            _note(conversion, path, _HIDDEN)
+        else:
+            movable.append(name)
+    return movable
 
 
 def _is_hidden_by_class(cls: str, name: str) -> bool:

@@ -13,6 +13,8 @@ from ..._pickles.nodes import Call, FrozenSet, Global, Node, Set
 from ..._tables.releases import NEVER
 from ..conversion import Conversion
 
+_ONLY_OBSTACLE = "This numpy number is all that keeps torch.load from reading the file by default."
+
 
 def make_numbers_plain(conversion: Conversion) -> None:
     if conversion.trusted or conversion.writer.format.weights_only == NEVER:
@@ -27,10 +29,7 @@ def make_numbers_plain(conversion: Conversion) -> None:
             return
     for site, dtype, number in numbers:
         if conversion.only_checks:
-            message = (
-                "This numpy number is all that keeps torch.load from reading the file by default."
-            )
-            conversion.find("numpy-scalar", site.path, message)
+            conversion.find("numpy-scalar", site.path, _ONLY_OBSTACLE)
         else:
             conversion.replace(site, number)
             conversion.change("number", site.path, f"numpy.{dtype.name}", type(number).__name__)
@@ -46,6 +45,6 @@ def _sites(conversion: Conversion) -> Iterator[Site]:
 
 def _needs_trust(node: Node) -> bool:
     name = node.func if type(node) in (Call, Subclassed, StoragelessTensor) else node
-    return (
-        name.full not in SAFE if isinstance(name, Global) else type(node) in (Call, Set, FrozenSet)
-    )
+    if isinstance(name, Global):
+        return name.full not in SAFE
+    return type(node) in (Call, Set, FrozenSet)

@@ -14,9 +14,8 @@ def update_layers(conversion: Conversion) -> None:
     for site in conversion.inventory.calls:
         name = class_of(site.node)
         if name.startswith(layers.GONE):
-            conversion.find(
-                "old-layer", site.path, f"torch no longer has {name}, so this cannot load."
-            )
+            message = f"torch no longer has {name}, so this cannot load."
+            conversion.find("old-layer", site.path, message)
         elif name.startswith(layers.PACKAGE) and site.node.steps and id(site.node) not in seen:
             seen.add(id(site.node))
             _update(conversion, site, name.removeprefix(layers.PACKAGE))

@@ -15,13 +15,11 @@ def stop_capturing(conversion: Conversion) -> None:
         return
     inventory = conversion.inventory
     # A flattened state has no list of groups, but it does count its steps.
-    if not inventory.param_groups and not any(
-        p[0].endswith(".step") for p in inventory.tensors.values()
-    ):
+    counts_steps = (paths[0].endswith(".step") for paths in inventory.tensors.values())
+    if not (inventory.param_groups or any(counts_steps)):
         return
-    for site in Walk(
-        {conversion.path: conversion.checkpoint.root}, conversion.budget, scalars=True
-    ):
+    root = {conversion.path: conversion.checkpoint.root}
+    for site in Walk(root, conversion.budget, scalars=True):
         if site.node is True and _SETTING.search(site.path):
             conversion.replace(site, False)
             conversion.change("attribute", site.path, "capturable=True", "capturable=False")

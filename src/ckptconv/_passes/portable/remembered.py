@@ -22,13 +22,13 @@ from .values import Values
 _CUDA_TYPE = re.compile(r"torch\.cuda\.\w+(Tensor|Storage)")
 
 
-def _objects(conversion: Conversion) -> Iterator[tuple[Site, str]]:
+def _device_objects(conversion: Conversion) -> Iterator[tuple[Site, str]]:
     for site in conversion.inventory.calls:
         if (device := device_of(site.node)) not in (None, "meta"):
             yield site, str(device)
 
 
-def _strings(conversion: Conversion, values: Values) -> Iterator[tuple[Site, str]]:
+def _device_strings(conversion: Conversion, values: Values) -> Iterator[tuple[Site, str]]:
     for site in conversion.inventory.strings:
         text = text_of(site.node) or ""
         is_device = text == "cpu" or GPU.fullmatch(text) or _CUDA_TYPE.fullmatch(text)
@@ -45,8 +45,8 @@ def _move(conversion: Conversion, values: Values, site: Site, old: str) -> None:
 def move_gpus(conversion: Conversion) -> None:
     values = Values(conversion)
     conversion.names_gpu |= CPU_IS_MEANT in conversion.checkpoint.members
-    gpus = [(site, old) for site, old in _objects(conversion) if not old.startswith("cpu")]
-    for site, text in _strings(conversion, values):
+    gpus = [(site, old) for site, old in _device_objects(conversion) if not old.startswith("cpu")]
+    for site, text in _device_strings(conversion, values):
         if GPU.fullmatch(text) and means_device(site.path):
             gpus.append((site, text))
         elif text != "cpu" and not is_home(conversion, text):
@@ -59,13 +59,13 @@ def move_gpus(conversion: Conversion) -> None:
 
 
 def move_cpus(conversion: Conversion) -> None:
-    """Once every GPU has been found. Plain data has no code to go wrong by remembering one."""
+    """Runs once every GPU has been found. In plain data, a remembered CPU does no harm."""
     if conversion.home == "cpu":
         return
     values, has_code = Values(conversion), conversion.inventory.has_objects
-    cpus = [(site, old) for site, old in _objects(conversion) if old.startswith("cpu")]
+    cpus = [(site, old) for site, old in _device_objects(conversion) if old.startswith("cpu")]
     if has_code:
-        strings = _strings(conversion, values)
+        strings = _device_strings(conversion, values)
         cpus += [(site, old) for site, old in strings if old == "cpu" and means_device(site.path)]
     for site, old in cpus:
         if words_of(site.path) & THE_CPU or not values.may_replace(site):
@@ -75,7 +75,7 @@ def move_cpus(conversion: Conversion) -> None:
 
 
 def cpu_moves(conversion: Conversion, path: str, is_noted: bool = True) -> bool:
-    """Whether the CPU at `path` is to be rewritten now. If not, this sees to what must follow."""
+    """Whether to rewrite the CPU at `path` now. One that stays is reported, or marked as meant."""
     if conversion.home == "cpu":
         return False
     if conversion.names_gpu:  # the output may no longer show that

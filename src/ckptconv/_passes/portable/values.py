@@ -64,15 +64,17 @@ def rewrite_names(conversion: Conversion) -> None:
         if site.role is Role.INNER and type(site.parent) is Call and site.node is site.parent.func:
             continue  # what is called is rewritten with its call, below
         if (found := portable_name(site.node, conversion)) is not None:
+            kind, new = found
             _check_tensor_type(conversion, site)
-            values.replace(site, found[0], _spelling(site.node), found[1].full, found[1])
+            values.replace(site, kind, _spelling(site.node), new.full, new)
     for site in conversion.inventory.calls:
         call = site.node
         if isinstance(call.func, Global) and (found := portable_name(call.func, conversion)):
-            conversion.change(found[0], site.path, _spelling(call.func), found[1].full)
+            kind, new = found
+            conversion.change(kind, site.path, _spelling(call.func), new.full)
             if call.func.name == "WindowsPath":
                 call.args = Tuple((text_of(part) or "").replace("\\", "/") for part in call.args)
-            call.func = found[1]
+            call.func = new
 
 
 def _check_tensor_type(conversion: Conversion, site: Site) -> None:

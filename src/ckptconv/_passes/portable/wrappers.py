@@ -24,9 +24,11 @@ from ..._tables.wrappers import (
 )
 from ..conversion import Conversion
 
+_MOST_WRAPPERS = 8  # around one model; a crafted one may wrap itself
+
 
 def child_name(node: Node) -> str | None:
-    """Other people's subclasses of the parallel wrappers are known by their attributes."""
+    """The name of a wrapper's module. A subclass of a parallel one is known by its attributes."""
     is_parallel = fields(attributes(node)).keys() >= PARALLEL_ATTRIBUTES
     return CHILD_OF.get(class_of(node), "module" if is_parallel else None)
 
@@ -39,7 +41,7 @@ def _child(node: Node) -> Node:
 
 
 def unwrapped(node: Node) -> Node:
-    for _ in range(8):
+    for _ in range(_MOST_WRAPPERS):
         if (inner := _child(node)) is None:
             break
         node = inner

@@ -7,18 +7,20 @@ from collections.abc import Iterator
 from ..._checkpoint.structure import class_of
 from ..._checkpoint.tensors import Subclassed
 from ..._tables.findings import WARNING
-from ..conversion import Conversion
+from ..conversion import Conversion, QuantizedObject
 from .layers import spare
 
 _BITSANDBYTES = "bitsandbytes"
+_DEEPEST = 5  # the most steps from a quantized object down to one of its tensors
 
 
 def find_quantized_classes(conversion: Conversion) -> None:
     """Before --state-dict takes the objects away from around their tensors."""
-    objects = dict(_quantized_objects(conversion))
+    if not (objects := dict(_quantized_objects(conversion))):
+        return
     inside = [
         (tensor, paths[0], holder)
-        for tensor, paths in (conversion.inventory.tensors.items() if objects else ())
+        for tensor, paths in conversion.inventory.tensors.items()
         for holder in _holders(paths[0])
         if holder in objects
     ]
@@ -26,7 +28,8 @@ def find_quantized_classes(conversion: Conversion) -> None:
     packed = {holder for t, path, holder in inside if t.dtype.size == 1 or "quant_state" in path}
     for tensor, _, holder in inside:
         if objects[holder] != _BITSANDBYTES or holder in packed:
-            conversion.in_quantized_class.setdefault(tensor, (holder, objects[holder]))
+            owner = QuantizedObject(holder, objects[holder])
+            conversion.in_quantized_class.setdefault(tensor, owner)
 
 
 def _quantized_objects(conversion: Conversion) -> Iterator[tuple[str, str]]:
@@ -40,13 +43,12 @@ def _quantized_objects(conversion: Conversion) -> Iterator[tuple[str, str]]:
 
 
 def _holders(path: str) -> list[str]:
-    return ["", *(path.rsplit(".", up)[0] for up in range(5, -1, -1))]
+    return ["", *(path.rsplit(".", up)[0] for up in range(_DEEPEST, -1, -1))]
 
 
 def protect_quantized_classes(conversion: Conversion) -> None:
-    kept = {
-        t: o for t, o in conversion.in_quantized_class.items() if t in conversion.inventory.tensors
-    }
+    tensors = conversion.inventory.tensors
+    kept = {t: owner for t, owner in conversion.in_quantized_class.items() if t in tensors}
     for tensor in kept:
         spare(conversion, tensor)
     must_unpack = conversion.options.dequantize or conversion.flat

@@ -22,13 +22,13 @@ from ..conversion import Conversion, Dequantized
 if TYPE_CHECKING:
     from ..._quantization.survey import Layer, Survey
 
-_PACKED, _PACKED_TABLE, _PACKED_DTYPE = (
-    f"_packed_params.{n}" for n in ("_packed_params", "_packed_weight", "dtype")
-)
+_PACKED = "_packed_params._packed_params"
+_PACKED_TABLE = "_packed_params._packed_weight"
+_PACKED_DTYPE = "_packed_params.dtype"
 
 
 def dequantize(conversion: Conversion) -> None:
-    """It comes after --drop, whose patterns are for the source's names."""
+    """Runs after --drop, whose patterns are for the source's names."""
     survey = conversion.survey
     if survey is None or not conversion.options.dequantize or conversion.checkpoint.format.has_code:
         return
@@ -41,15 +41,16 @@ def dequantize(conversion: Conversion) -> None:
 
 
 def remove_metadata(conversion: Conversion) -> None:
-    """Once it is known that nothing which it describes is kept."""
+    """Remove the metadata that describes quantized layers, if none of them is kept."""
     survey, metadata = conversion.survey, conversion.checkpoint.metadata
     if survey is None or not conversion.options.dequantize:
         return
     from ..._quantization.settings import METADATA_KEYS
 
     if not any(layer.weight in conversion.inventory.tensors for layer in survey.layers):
-        for key in (key for key in METADATA_KEYS if metadata.pop(key, None) is not None):
-            conversion.omitted.append(f"__metadata__.{key}")
+        for key in METADATA_KEYS:
+            if metadata.pop(key, None) is not None:
+                conversion.omitted.append(f"__metadata__.{key}")
 
 
 class _Editor:
@@ -79,33 +80,26 @@ class _Editor:
         try:
             if site is not None and site.node is not None:
                 need(self._is_editable(site), "it is a part of a whole model, so add --state-dict")
-                same = [
-                    (t.storage, t.offset, t.shape, t.stride)
-                    for t in (layer.weight, *layer.companions.values())
-                    if type(t) is Tensor
-                ]
-                self._replace(
-                    site, layer.weight, tuple(same), layer.recipe(), layer.scheme.name, dtype
-                )
+                members = layer.weight, *layer.companions.values()
+                stored = (t for t in members if type(t) is Tensor)
+                key = tuple((t.storage, t.offset, t.shape, t.stride) for t in stored)
+                self._replace(site, layer.weight, key, layer.recipe(), layer.scheme.name, dtype)
                 self._rename(site, layer.path, layer.scheme.output or layer.path)
         except NotUnderstood as reason:
             self._conversion.not_dequantized[layer.path] = str(reason)
             return
-        for path in layer.companions if layer.scheme.recipe else ():
-            self._remove(path)
+        if layer.scheme.recipe:
+            for path in layer.companions:
+                self._remove(path)
 
     def _replace(
         self, site: Site, old: Node, key: object, recipe: Recipe, scheme: str, dtype: DType
     ) -> None:
         conversion, blob = self._conversion, Expanded(recipe).blob()
-        new = Tensor(
-            Storage(FLOAT32, blob.size, old.location, blob),
-            0,
-            recipe.shape,
-            row_major(recipe.shape),
-        )
+        storage = Storage(FLOAT32, blob.size, old.location, blob)
+        new = Tensor(storage, 0, recipe.shape, row_major(recipe.shape))
         if recipe.transposed:
-            new = Tensor(new.storage, 0, new.shape[::-1], new.stride[::-1])
+            new = Tensor(storage, 0, new.shape[::-1], new.stride[::-1])
         new = self._made.setdefault(key, new)
         new.path, new.shard = old.path, old.shard
         conversion.replace(site, new)
@@ -148,17 +142,14 @@ class _Editor:
 
     def _remove_output_scales(self, holders: set[int]) -> None:
         """torch keeps a `scale` and a `zero_point` for the output of each quantized layer."""
-        stems = [
-            p.removesuffix("zero_point")
-            for p in self._sites
-            if p.rpartition(".")[2] == "zero_point"
-        ]
-        for paths in ((f"{stem}scale", f"{stem}zero_point") for stem in stems):
+        for zero_point in [path for path in self._sites if path.rpartition(".")[2] == "zero_point"]:
+            paths = zero_point.removesuffix("zero_point") + "scale", zero_point
             sites = [self._sites[path] for path in paths if path in self._sites]
             shapes = [tensor.shape for site in sites if (tensor := tensor_in(site.node))]
             is_pair = len(sites) == 2 and all(shape in ((), (1,)) for shape in shapes)
-            for path in paths if is_pair and id(sites[0].holder) in holders else ():
-                self._remove(path)
+            if is_pair and id(sites[0].holder) in holders:
+                for path in paths:
+                    self._remove(path)
 
     def _replace_qint(self, site: Site, tensor: Tensor) -> None:
         from ..._quantization.layer import NotUnderstood
@@ -183,7 +174,7 @@ class _Editor:
         self._remove(stem + _PACKED_DTYPE)
 
     def remove_descriptions(self, survey: Survey) -> None:
-        """Except those of layers that stay quantized."""
+        """Remove the activations' scales, except those of layers that stay quantized."""
         failed = sorted(self._conversion.not_dequantized)
         for path in survey.for_activations:
             stem = path[: path.rfind(".") + 1]
@@ -194,10 +185,8 @@ class _Editor:
     def finish(self) -> None:
         conversion = self._conversion
         for sites in self._doomed.values():
-            gone = {site.at >> 1 for site in sites}
-            sites[0].holder[:] = [
-                node for at, node in enumerate(sites[0].holder) if at >> 1 not in gone
-            ]
+            holder, gone = sites[0].holder, {site.at >> 1 for site in sites}
+            holder[:] = [node for at, node in enumerate(holder) if at >> 1 not in gone]
         for holder, key, node in self._added:
             holder += key, node
         conversion.is_edited = bool(self._made or self._doomed)

@@ -9,6 +9,7 @@ from ..._checkpoint.tensors import AnyTensor
 from ..._checkpoint.weights import unquoted
 from ..._readers.json_file import object_or_empty, read_json
 from ..._readers.layout import configs_beside
+from ..._tables.dtypes import DType
 from ..._tables.findings import WARNING
 from ..._tables.libraries import QUANTIZATION_CONFIGS
 from ..conversion import Conversion
@@ -21,9 +22,7 @@ def find_quantized(conversion: Conversion) -> None:
     """Before anything is cut away, so that dropping the scales is no way round."""
     tensors = conversion.inventory.tensors
     dtypes = {tensor.dtype for tensor in tensors}
-    is_possible = any(
-        d.name in ("int32", "uint32") or (d.size == 1 and d.name != "bool") for d in dtypes
-    )
+    is_possible = any(map(_may_hold_codes, dtypes))
     if not (is_possible or conversion.options.dequantize):
         return
     from ..._quantization.settings import Settings
@@ -34,13 +33,16 @@ def find_quantized(conversion: Conversion) -> None:
     conversion.survey = survey(named, settings)
 
 
+def _may_hold_codes(dtype: DType) -> bool:
+    return dtype.name in ("int32", "uint32") or (dtype.size == 1 and dtype.name != "bool")
+
+
 def configs_of(conversion: Conversion) -> dict[str, dict[str, Any]]:
-    """Those in the part's own folder, or beside a file that has a library's name for weights."""
+    """The configs in the part's folder, or beside a file that has a library's name for weights."""
     model, part = conversion.model, conversion.part
     if model.format.is_folder or model.is_whole:
-        names = (
-            posixpath.join(posixpath.dirname(part.name), name) for name in QUANTIZATION_CONFIGS
-        )
+        folder = posixpath.dirname(part.name)
+        names = (posixpath.join(folder, name) for name in QUANTIZATION_CONFIGS)
         blobs = {name: model.files[name] for name in names if name in model.files}
         if part.weights is None and model.parts[0].weights is not None:
             return {}  # the configs are for the main weights
@@ -56,29 +58,25 @@ def protect_quantized(conversion: Conversion) -> None:
     """Undo the casts of what is still quantized, and say what that means for the target."""
     if (survey := conversion.survey) is None:
         return
-    kept = conversion.inventory.tensors
-    is_stopped = (
-        any(layer.weight in kept for layer in survey.layers) or not conversion.options.dequantize
-    )
-    layers = [*survey.layers, *(survey.unscaled if is_stopped else ())]
+    kept, layers = conversion.inventory.tensors, list(survey.layers)
+    if not conversion.options.dequantize or any(layer.weight in kept for layer in layers):
+        layers += survey.unscaled
     for layer in layers:
         _protect(conversion, layer)
-    for tensor in (*survey.for_activations.values(), *survey.strays.values()) if layers else ():
-        if tensor in kept:
+    for tensor in (*survey.for_activations.values(), *survey.strays.values()):
+        if layers and tensor in kept:
             spare(conversion, tensor)
-    for path, tensor in survey.strays.items() if conversion.options.dequantize else ():
-        if tensor in kept:
-            message = (
-                "This belongs to a quantization or smoothing that ckptconv does not understand."
-            )
-            conversion.find("quantized", path, message)
+    if conversion.options.dequantize:
+        message = "This belongs to a quantization or smoothing that ckptconv does not understand."
+        for path, tensor in survey.strays.items():
+            if tensor in kept:
+                conversion.find("quantized", path, message)
 
 
 def spare(conversion: Conversion, tensor: AnyTensor) -> None:
-    is_wide = tensor.dtype.size == 8  # float64 is no part of any packing, and must go
-    tensor.target = (
-        conversion.target.casts.get(tensor.dtype, tensor.dtype) if is_wide else tensor.dtype
-    )
+    tensor.target = tensor.dtype
+    if tensor.dtype.size == 8:  # float64 is no part of any packing, and must go
+        tensor.target = conversion.target.casts.get(tensor.dtype, tensor.dtype)
     if not tensor.dtype.is_float8:
         conversion.spared.setdefault(tensor, "scale")
 
@@ -92,9 +90,8 @@ def _protect(conversion: Conversion, layer: Layer) -> None:
     for tensor in members:
         spare(conversion, tensor)
     is_cut = layer.weight in kept and len(members) <= len(set(layer.companions.values()))
-    if members and (
-        would_change or is_cut or conversion.target.is_accelerator or conversion.options.dequantize
-    ):
+    must_be_plain = conversion.target.is_accelerator or conversion.options.dequantize
+    if members and (would_change or is_cut or must_be_plain):
         _report(conversion, layer, kept[members[0]][0], is_cut)
 
 

@@ -13,7 +13,9 @@ from .layers import configs_of
 
 
 def remove_quantization(whole: WholeConversion) -> None:
-    for conversion in whole.parts if whole.options.dequantize else ():
+    if not whole.options.dequantize:
+        return
+    for conversion in whole.parts:
         if _is_all_plain(conversion):
             _edit_configs(whole, conversion)
 

@@ -17,6 +17,8 @@ from ..._pickles.nodes import Node, text_of
 from ..._tables.findings import WARNING
 from ..conversion import Conversion
 
+_PATHS_FOR_HINTS = 20_000  # among which a near miss is suggested
+
 
 def drop(conversion: Conversion) -> None:
     if not conversion.options.drop:
@@ -82,7 +84,7 @@ def _find(conversion: Conversion) -> list[Site]:
     for site in Walk(root, conversion.budget, scalars=True, enter=lambda s: not _is_rnn_list(s)):
         if site.role in (Role.INNER, Role.KEY) or _is_bookkeeping(site):
             continue
-        if len(paths) < 20_000:
+        if len(paths) < _PATHS_FOR_HINTS:
             paths.append(conversion.address(site.path))
         # In a flat state dict, `encoder` means the keys that begin with `encoder.`.
         test = covers if site.role is Role.ENTRY else matches

@@ -34,10 +34,10 @@ def rename(conversion: Conversion) -> None:
         raise bad_option(
             "A TorchScript file's code needs its names. To use --rename, add --state-dict."
         )
-    root, dicts = conversion.checkpoint.root, dict[int, dict[int, Site]]()
-    for site, _ in Search(root, conversion.budget, opens_bytes=True).tensors(
-        root, optimizers=False
-    ):
+    root = conversion.checkpoint.root
+    search = Search(root, conversion.budget, opens_bytes=True)
+    dicts: dict[int, dict[int, Site]] = {}
+    for site, _ in search.tensors(root, optimizers=False):
         if site.role is Role.ENTRY and text_of(site.holder[site.at - 1]) is not None:
             dicts.setdefault(id(site.holder), {}).setdefault(site.at, site)
     rules = [_Rule(text) for text in conversion.options.rename]
@@ -71,9 +71,7 @@ def _move_versions(mapping: Node, renamed: dict[str, str]) -> None:
     """A layer's version follows its weights."""
     if (versions := module_versions(mapping)) is not None:
         layers = {old.rpartition(".")[0]: new.rpartition(".")[0] for old, new in renamed.items()}
-        pairs = [
-            (text_of(key), value) for key, value in zip(versions[::2], versions[1::2], strict=True)
-        ]
+        pairs = list(zip(map(text_of, versions[::2]), versions[1::2], strict=True))
         kept = {key: value for key, value in pairs if key not in layers or not key}
         kept |= {layers[key]: value for key, value in pairs if key and key in layers}
         versions[:] = [node for pair in kept.items() for node in pair]

@@ -9,6 +9,8 @@ from ..._checkpoint.weights import unquoted
 from ..._pickles.nodes import Call, Dict, Node, Tuple, text_of
 from ..conversion import Conversion
 
+_PATHS_FOR_HINTS = 20_000  # among which a near miss is suggested
+
 
 def select(conversion: Conversion) -> None:
     wanted = conversion.selected = conversion.options.select
@@ -30,7 +32,8 @@ def select(conversion: Conversion) -> None:
             near = near or site
         elif site.role is Role.ENTRY and plain.startswith(f"{wanted}."):
             mapping = mapping or site
-        paths += [site.path] if len(paths) < 20_000 else []
+        if len(paths) < _PATHS_FOR_HINTS:
+            paths.append(site.path)
     if near is not None:
         pickle.root = near.node
     elif mapping is not None and (key := text_of(mapping.holder[mapping.at - 1])):

@@ -42,7 +42,7 @@ def _obstacle(conversion: Conversion, tensor: AnyTensor) -> str | None:
 
 
 def _without_tensors(conversion: Conversion, places: list[str]) -> list[str]:
-    """Tensors that are left out are listed one by one, so what holds them is not."""
+    """The places that hold no tensors. Tensors that are left out are listed one by one instead."""
     if not places:
         return []
     paths = sorted(path for own in conversion.inventory.tensors.values() for path in own)
@@ -55,7 +55,7 @@ def _without_tensors(conversion: Conversion, places: list[str]) -> list[str]:
 
 
 def _is_flat_already(conversion: Conversion) -> bool:
-    """As safetensors and shards nearly always are, so that there is nothing to search for."""
+    """Whether the root is a plain state dict, as in nearly all safetensors files and shards."""
     root, tensors = conversion.checkpoint.root, conversion.inventory.tensors
     if conversion.is_cut or conversion.from_arrays or len(conversion.checkpoint.pickles) > 1:
         return False

@@ -55,11 +55,10 @@ def _stripper(items: Dict, path: str, wrapped: dict[str, bool]) -> Callable[[str
                 kept.append(part)
         return ".".join((*kept, last))
 
-    names = [
-        outside_wrappers(key) for key in _tensor_keys(items) if not re.fullmatch(COUNTERS, key)
-    ]
+    weights = (key for key in _tensor_keys(items) if not re.fullmatch(COUNTERS, key))
+    names = [outside_wrappers(key) for key in weights]
     is_exact = any(join(path, child) in wrapped for child in CHILD_OF.values())
-    depth = 0
+    depth = 0  # how many times "module." begins every name
     while names and not is_exact and all(n.startswith(_MODULE * (depth + 1)) for n in names):
         depth += 1
 

@@ -12,11 +12,12 @@ from ..._tables.findings import BLOCKER, WARNING
 from ..conversion import Conversion
 
 _PART = "This is one part of a model that was split over several devices."
+_FLATTENED = "FSDP has flattened several weights into this, and it may be one device's share."
 _AS_IT_IS = ("best-effort",)  # the code that made a part may want it so
 
 
 def find_missing_data(conversion: Conversion) -> None:
-    """Like every blocker, these hold only for what is kept."""
+    """Report the meta tensors and empty placeholders among what is kept."""
     tensors, calls = conversion.inventory.tensors, conversion.inventory.calls
     metas = [paths[0] for tensor, paths in tensors.items() if tensor.location == "meta"]
     must_move = len(metas) > 2 or (metas and any(is_module(site.node) for site in calls))
@@ -67,10 +68,7 @@ def find_shards_of_tensors(conversion: Conversion) -> None:
             conversion.find("one-rank", site.path, message, how=pieces.BY_TORCH)
     for paths in conversion.inventory.tensors.values():
         if "flat_param" in paths[0] and pieces.FLAT_PARAMETER.search(paths[0]):
-            message = (
-                "FSDP has flattened several weights into this, and it may be one device's share."
-            )
-            conversion.find("one-rank", paths[0], message, ways=_AS_IT_IS, how=pieces.BY_TORCH)
+            conversion.find("one-rank", paths[0], _FLATTENED, ways=_AS_IT_IS, how=pieces.BY_TORCH)
     if (layout := conversion.checkpoint.metadata.get(pieces.SHARDING_METADATA)) is not None:
         _report_sharding(conversion, layout)
 
@@ -110,10 +108,12 @@ def _says_it_is_a_part(top: dict[str, Node]) -> bool:
 
 
 def _judge_by_name(conversion: Conversion) -> str | None:
-    """The severity. Where each device saves a whole model, those are numbered by rank too."""
+    """The severity, if the file is numbered like one device's part. Whole models may be too."""
     source = conversion.source
     name = source.name_in_folder
-    for pattern, is_distinct in pieces.PART_NAMES if re.search(r"\d", name) else ():
+    if not re.search(r"\d", name):
+        return None
+    for pattern, is_distinct in pieces.PART_NAMES:
         if match := re.search(f"{pattern}$", name):
             start, end = name[: match.start(1)], name[match.end(1) :]
             first, second = (f"../{start}{n:0{len(match[1])}}{end}" for n in (0, 1))

@@ -18,7 +18,7 @@ _IF_TRUSTED = "Unless you trust this file, take only its weights: use --state-di
 
 
 def survey_source(conversion: Conversion) -> None:
-    """Before anything is cut away."""
+    """Note dangerous imports, discarded calls and wrapping, before anything is cut away."""
     archives = [(site.path, site.node) for site in conversion.inventory.archives]
     reached: set[int] = set()
     for path, archive in [("", None), *archives]:
@@ -26,7 +26,8 @@ def survey_source(conversion: Conversion) -> None:
         dangers = set(filter(is_dangerous, checkpoint.names))
         conversion.dangers |= dangers
         discarded = [node for pickle in checkpoint.pickles.values() for node in pickle.discarded]
-        reached = reached or (_reached(conversion.inventory) if discarded else set())
+        if discarded and not reached:
+            reached = _reached(conversion.inventory)
         if any(id(node) not in reached and is_container(node) for node in discarded):
             conversion.change("call", path, "a call whose result is thrown away", "nothing")
         if archive is not None and dangers:
@@ -42,7 +43,7 @@ def _reached(inventory: Inventory) -> set[int]:
 
 
 def report_remarks(conversion: Conversion) -> None:
-    """One about a value that has been cut away no longer holds."""
+    """Report the reader's remarks, except those about a value that has been cut away."""
     inventory = conversion.inventory
     for remark in conversion.remarks:
         kept = (site.path for site in (*inventory.calls, *inventory.strings))
@@ -51,7 +52,7 @@ def report_remarks(conversion: Conversion) -> None:
 
 
 def report_dangers(conversion: Conversion) -> None:
-    """`load` is told whether to trust the file, and refuses by itself."""
+    """Report imports that can run code. They only warn in `load`, which has its own refusal."""
     if not conversion.dangers:
         return
     kept, calls_a_result = _what_loading_does(roots(conversion.checkpoint).values())
@@ -70,7 +71,7 @@ def report_dangers(conversion: Conversion) -> None:
 
 
 def _what_loading_does(tops: Iterable[Node]) -> tuple[set[str], bool]:
-    """The names that it imports, and whether it calls something that it has made.
+    """The names that loading imports, and whether it calls a function that it has made.
 
     Unlike a Walk, this also looks where torch puts nothing, as that is where a call would hide.
     """
