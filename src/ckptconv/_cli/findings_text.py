@@ -12,6 +12,7 @@ from .terminal import Line, count, some
 COLOURS = {"blocker": "red", "warning": "yellow", "note": "blue"}
 _COUNTED = re.compile(r"([\d,]+) values? (.*)")
 _GROUPS = 20
+_ADVICE_PER_GROUP = 4
 
 
 def findings_text(findings: list[Finding]) -> Iterator[Line]:
@@ -29,7 +30,7 @@ def _group_text(group: list[Finding]) -> Iterator[Line]:
     first = group[0]
     yield Line()
     yield Line(f": {_headline(group)}", f"{first.severity}[{first.code}]", COLOURS[first.severity])
-    for advice in list(dict.fromkeys(finding.help for finding in group))[:4]:
+    for advice in list(dict.fromkeys(finding.help for finding in group))[:_ADVICE_PER_GROUP]:
         yield from _places([finding for finding in group if finding.help == advice], first)
         text, has_command, command = advice.partition(" ckptconv convert ")
         yield Line(f"  help: {text}", wrap=8)
@@ -38,7 +39,7 @@ def _group_text(group: list[Finding]) -> Iterator[Line]:
 
 
 def _headline(group: list[Finding]) -> str:
-    """Where each finding counts values, it gives the sum."""
+    """The group's message. Where each finding counts values, their sum is given."""
     messages = (finding.message for finding in group if finding.message[:1].isdigit())
     counted = [match for message in messages if (match := _COUNTED.match(message))]
     if len(counted) < 2:

@@ -13,6 +13,8 @@ from .findings_text import findings_text
 from .terminal import Line, count, size, some, table
 
 _ROWS = 5
+_KINDS_OF_CHANGE = 12
+_FOLDERS = (MODEL_FOLDER.name, SHARDED_PT.name)
 _LABELS = {"prefix": "prefix removed", "rename": "renamed"}
 _NO_TENSORS = (
     "It holds no tensors. If you expected a model's weights, they are in another file or were "
@@ -25,16 +27,22 @@ _IN_THE_CODE = (
 _ONLY_OLD = "That is only because of its age: converting gives a file that loads by default."
 _ARRAYS = " If its numpy arrays are the weights, --state-dict takes them."
 _ALWAYS_THERE = ("torch.", "numpy.", "builtins.", "collections.", "copyreg.", "pathlib.")
+_ARRAY_MAKERS = ("._reconstruct", "._frombuffer")
+
+
+def _error_text(change: Change) -> str:
+    if change.overflow:
+        return "overflows"
+    if change.max_abs_error is None:
+        return ""
+    return f"max error {change.max_abs_error:.2g}" if change.max_abs_error else "exact"
 
 
 def _dtype_rows(changes: list[Change]) -> list[Line]:
     rows = []
     for change in heapq.nlargest(_ROWS, changes, key=lambda c: c.max_abs_error or 0):
-        error = f"max error {change.max_abs_error:.2g}" if change.max_abs_error else "exact"
-        if change.overflow or change.max_abs_error is None:
-            error = "overflows" if change.overflow else ""
         tied = f"tied to {some(list(change.aliases), 1)}" if change.aliases else ""
-        rows.append([change.path, str(list(change.shape or ())), error, tied])
+        rows.append([change.path, str(list(change.shape or ())), _error_text(change), tied])
     more = [Line(f"    and {len(changes) - _ROWS:,} more")] if len(changes) > _ROWS else []
     return table(rows, 4) + more
 
@@ -44,7 +52,7 @@ def _changes(changes: list[Change]) -> Iterator[Line]:
     for change in changes:
         label = _LABELS.get(change.kind) or f"{change.from_} -> {change.to}"
         groups.setdefault((change.kind, label), []).append(change)
-    for (kind, label), group in list(groups.items())[:12]:
+    for (kind, label), group in list(groups.items())[:_KINDS_OF_CHANGE]:
         if kind in ("dtype", "dequantize"):
             yield Line(f": {count(len(group), 'tensor')}", f"  {label}")
             yield from _dtype_rows(group)
@@ -52,21 +60,21 @@ def _changes(changes: list[Change]) -> Iterator[Line]:
         paths = [change.path for change in group if change.path != "."]
         where = f" ({some(paths, 1)})" if paths else ""
         yield Line(f": {count(len(group), CHANGES.get(kind, 'name'))}{where}", f"  {label}", wrap=4)
-    if len(groups) > 12:
-        yield Line(f"  and {len(groups) - 12:,} more kinds")
+    if len(groups) > _KINDS_OF_CHANGE:
+        yield Line(f"  and {len(groups) - _KINDS_OF_CHANGE:,} more kinds")
 
 
 def _risk(report: Report) -> Iterator[Line]:
     """The model's own code is what people lack, so it is named first."""
+    if report.weights_only:
+        return
     names = sorted(report.imports, key=lambda name: name.startswith(_ALWAYS_THERE))
     imports = f" (it imports {some(names, 2)})" if names else ""
-    is_one_file = report.source_format not in (MODEL_FOLDER.name, SHARDED_PT.name)
+    text = f"Loading it can run code{imports}, so do that only if you trust its source"
     needs_code = names and not names[0].startswith(_ALWAYS_THERE)
-    instead = "; --state-dict takes the weights alone"
-    instead = instead if needs_code and report.tensors and is_one_file else ""
-    if not report.weights_only:
-        trust = "so do that only if you trust its source"
-        yield Line(f"Loading it can run code{imports}, {trust}{instead}.", wrap=0)
+    if needs_code and report.tensors and report.source_format not in _FOLDERS:
+        text += "; --state-dict takes the weights alone"
+    yield Line(f"{text}.", wrap=0)
 
 
 def _nothing_to_fix(report: Report) -> Iterator[Line]:
@@ -78,16 +86,14 @@ def _nothing_to_fix(report: Report) -> Iterator[Line]:
 
 
 def _noun(report: Report) -> str:
-    return "model" if report.source_format in (MODEL_FOLDER.name, SHARDED_PT.name) else "file"
+    return "model" if report.source_format in _FOLDERS else "file"
 
 
 def _body(report: Report, title: str) -> Iterator[Line]:
     if report.changes:
         yield from (Line(), Line(title), *_changes(report.changes))
     if not report.tensors:
-        has_arrays = any(
-            name.endswith(("._reconstruct", "._frombuffer")) for name in report.imports
-        )
+        has_arrays = any(name.endswith(_ARRAY_MAKERS) for name in report.imports)
         yield from (Line(), Line(_NO_TENSORS + (_ARRAYS if has_arrays else ""), wrap=0))
     if report.selected not in (None, ".") or report.omitted:
         yield Line()
@@ -165,8 +171,10 @@ def summary_row(report: Report, checking: bool) -> list[str]:
         status = "best effort" if report.output else "blocked"
     elif checking:
         status = "ready" if report.ready else "not ready"
+    elif report.up_to_date:
+        status = "up to date"
     else:
-        status = "up to date" if report.up_to_date else "converted" if report.written else "dry run"
+        status = "converted" if report.written else "dry run"
     codes = dict.fromkeys(f.code for f in report.findings if f.severity != "note")
     empty = [] if report.tensors else ["no tensors"]
     detail = ", ".join([count(len(report.changes), "change"), *empty, *codes])

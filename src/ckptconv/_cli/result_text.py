@@ -36,7 +36,7 @@ def _tree_rows(tree: list[TreeRow], everything: bool) -> Iterator[list[str]]:
 
 def _metadata(metadata: dict[str, str], everything: bool) -> Iterator[Line]:
     """Trainers keep whole tables and logs there, so only --json gives each value whole."""
-    rows = [[_start(key), _start(value)] for key, value in sorted(metadata.items())]
+    rows = [[_shortened(key), _shortened(value)] for key, value in sorted(metadata.items())]
     shown = rows if everything else rows[:_METADATA_ROWS]
     if rows:
         yield from (Line(head="Metadata:"), *table(shown))
@@ -44,7 +44,7 @@ def _metadata(metadata: dict[str, str], everything: bool) -> Iterator[Line]:
         yield Line(f"  and {len(rows) - len(shown):,} more (--all shows them)")
 
 
-def _start(text: str) -> str:
+def _shortened(text: str) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 

@@ -79,7 +79,7 @@ class Task(NamedTuple):
 
 
 def _affordable(jobs: int) -> int:
-    """As many as the limit on open files allows. On a Mac it is 256."""
+    """As many of the jobs as the limit on open files allows, which on a Mac is 256."""
     if sys.platform == "win32":
         return jobs
     import resource
@@ -89,7 +89,7 @@ def _affordable(jobs: int) -> int:
 
 
 def _outcomes(tasks: Sequence[Task], jobs: int, bar: Bar) -> Generator[Outcome, None, None]:
-    """In the order of `tasks`, however many run at once."""
+    """Run the tasks, and yield their outcomes in order, however many run at once."""
 
     def attempt(number: int) -> Outcome:
         outcome: Outcome
@@ -137,7 +137,8 @@ def run_tasks(
                 if refused and (batch or printer.quiet):
                     _explain(outcome)
             rows.append(summary_row(outcome, checking))
-            unexplained += _serious(outcome) if batch and not refused else ()
+            if batch and not refused:
+                unexplained += _serious(outcome)
             code = max(code, int(refused or (checking and not outcome.ready)))
     if batch and rows and not printer.as_json and not printer.quiet:
         terminal.show(_summary(rows, unexplained))
@@ -145,7 +146,7 @@ def run_tasks(
 
 
 def _serious(report: Report) -> list[Finding]:
-    """Its blockers and warnings, each with its file in its path."""
+    """The report's blockers and warnings, each with the source's name in its path."""
     return [
         replace(f, path=report.source if f.path == "." else f"{report.source}:{f.path}")
         for f in report.findings
@@ -160,10 +161,8 @@ def _summary(rows: list[list[str]], findings: list[Finding]) -> Iterator[Line]:
     yield from lines
     yield from findings_text(sorted(findings, key=lambda f: SEVERITIES.index(f.severity)))
     totals = Counter(row[0] for row in rows)
-    yield from (
-        Line(),
-        Line(head=", ".join(f"{n:,} {status}" for status, n in totals.items()) + "."),
-    )
+    yield Line()
+    yield Line(head=", ".join(f"{n:,} {status}" for status, n in totals.items()) + ".")
 
 
 def _explain(report: Report) -> None:

@@ -18,7 +18,8 @@ _COLOURS = {
     "yellow": "1;33",
     "blue": "1;34",
 }
-_LONGEST = 2000
+_LONGEST = 2000  # the characters printed of any one text
+_WIDEST_COLUMN = 60
 _status: list[str] = []  # the characters of the status line that is showing
 
 
@@ -117,7 +118,7 @@ def some(names: list[str], most: int) -> str:
 def table(rows: list[list[str]], indent: int = 2) -> list[Line]:
     """For stdout. On a terminal it is made to fit; in a pipe every row stays whole."""
     rows = [[escaped(cell) for cell in row] for row in rows]
-    widths = [min(max(map(len, column)), 60) for column in zip(*rows, strict=True)]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
     room = columns() - 1 - indent if sys.stdout is not None and sys.stdout.isatty() else sys.maxsize
     if widths and (excess := sum(widths) + 2 * len(widths) - 2 - room) > 0:
         widest = widths.index(max(widths))

@@ -32,7 +32,7 @@ def _above(work: Work) -> list[os.stat_result]:
 
 
 def access_of_file(work: Work, output: Path) -> Access:
-    """For one that draws on the whole source."""
+    """For an output file that draws on the whole source."""
     statuses = _sources(work) + _statuses([output])
     return lambda _: statuses
 

@@ -59,7 +59,7 @@ def _search(folder: Source, skip: Path | None) -> Iterator[Found]:
 
 
 def _has_weights(model: Source) -> bool:
-    """Any folder may have a config.json."""
+    """A config.json alone does not make a model: any folder may have one."""
     tree = model.tree()
     entries = tree.walk(enter=lambda name: not posixpath.basename(name).startswith("."))
     return any(entry.kind is not Kind.FOLDER and _is_checkpoint(entry, tree) for entry in entries)
@@ -69,11 +69,12 @@ def _is_checkpoint(entry: Entry, tree: Tree) -> bool:
     name = entry.name.lower()
     if name.endswith(_SUFFIXES):
         return not _is_something_else(entry, tree)
-    return name.endswith(".zip") and not entry.base_name.startswith(".") and _holds_one(entry)
+    is_visible_zip = name.endswith(".zip") and not entry.base_name.startswith(".")
+    return is_visible_zip and _has_checkpoint_member(entry)
 
 
-def _holds_one(archive: Entry) -> bool:
-    """By its members' names, where those leave no doubt."""
+def _has_checkpoint_member(archive: Entry) -> bool:
+    """Only members whose names leave no doubt count."""
     with suppress(ReadError), reading() as files:
         members = read_zip(archive.open(files), files).walk()
         return any(member.name.lower().endswith(_SURE_MEMBERS) for member in members)
@@ -103,8 +104,10 @@ def is_batch(sources: Sequence[Source]) -> bool:
 def find_sources(sources: Sequence[Source], out_dir: Path | None = None) -> list[Found]:
     found: dict[str, Found] = {}
     for source in sources:
-        searched = is_searched(source)
-        for item in _search(source, out_dir and place(out_dir)) if searched else [Found(source)]:
+        items = [Found(source)]
+        if is_searched(source):
+            items = list(_search(source, skip=out_dir and place(out_dir)))
+        for item in items:
             found.setdefault(item.source.location, item)
     if not found:
         raise ReadError(
@@ -126,9 +129,9 @@ def assign(
             item.source.gunzipped.forget()
     outputs = {place(destination.path): item for item, destination in chosen}
     jobs, passed = [], []
+    in_batch = len(found) > 1 or any(item.within is not None for item in found)
     taken: dict[Path, Source] = {}
     for item, destination in chosen:
-        in_batch = len(found) > 1 or item.within is not None
         if in_batch and _is_earlier_output(item, outputs):
             passed.append(item.source)
             continue
@@ -143,7 +146,7 @@ def assign(
 
 
 def _is_earlier_output(item: Found, outputs: dict[Path, Found]) -> bool:
-    """By its report, or by being what its neighbour would be converted to."""
+    """An output is known by its report, or by being what its neighbour would be converted to."""
     if not item.source.is_local:
         return False
     path = item.source.path

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_pauses: set[object] = set()  # those that found the collector on
+_pauses: set[object] = set()  # the pauses that turned the collector off
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
+from .._checkpoint.model import Packing
 from .._errors import NotReady
 from .._options import Options
 from .._report import Report
@@ -71,7 +72,7 @@ def _convert(
         with write_errors(destination.path), folder_lock(destination.path.parent):
             provenance.check_replaceable(destination, run)
         work.run_passes()
-        _protect_what_was_read(work, protected, destination)
+        _protect_what_was_read(work, protected, destination)  # the passes open configs
         work.plan()
         _check_before_writing(work, job)
         access = access_of_folder if destination.is_folder else access_of_file
@@ -129,13 +130,19 @@ def _bytes_to_verify(planned: OutputFile) -> int:
 
 
 def _write(work: Work, staged: Staged, job: Job, progress: Progress | None) -> None:
-    if work.model.packing is None:
-        planned = {file.name for file in work.output}
-        work.stream(lambda file: staged.create(file.name), progress)
-        for name in planned - {file.name for file in work.output}:  # its data has ruled it out
-            staged.remove(name)
-        _check_written(work, staged.path, job, {})
+    if work.model.packing is not None:
+        _write_archive(work, work.model.packing, staged, job, progress)
         return
+    planned = {file.name for file in work.output}
+    work.stream(lambda file: staged.create(file.name), progress)
+    for name in planned - {file.name for file in work.output}:  # its data has ruled it out
+        staged.remove(name)
+    _check_written(work, staged.path, job, {})
+
+
+def _write_archive(
+    work: Work, packing: Packing, staged: Staged, job: Job, progress: Progress | None
+) -> None:
     from .._writers.packing import pack
 
     # The engine needs files that it can seek in. They are numbered, as a name could lead anywhere.
@@ -143,9 +150,8 @@ def _write(work: Work, staged: Staged, job: Job, progress: Progress | None) -> N
     with Staged(staged.final, access_of_file(work, staged.final)) as members:
         work.stream(lambda file: members.create(numbers[file.name]), progress)
         _check_written(work, members.path, job, numbers)
+        kept = [e for e in packing.entries if e.kind is not Kind.FILE or e.name in numbers]
         with staged.create() as archive:
-            packing = work.model.packing
-            kept = [e for e in packing.entries if e.kind is not Kind.FILE or e.name in numbers]
             pack(packing._replace(entries=kept), lambda name: members.path / numbers[name], archive)
 
 

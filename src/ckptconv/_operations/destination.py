@@ -52,7 +52,7 @@ class Destination(NamedTuple):
 
     @property
     def shown(self) -> Path:
-        """Its path as it was typed, where `.` is not yet a name."""
+        """The output's path as it was typed, before `.` was resolved to a name."""
         return self.path if self.asked.output is None else as_path(self.asked.output)
 
 
@@ -92,9 +92,8 @@ def _stays_whole(source: Source, kind: Format, options: Options, output: Path | 
     suffix = output.suffix.lower() if output else ""
     names_a_checkpoint = suffix in (*TORCH_SUFFIXES, *FLAG_BY_SUFFIX)
     if kind.is_folder:
-        return not names_a_checkpoint or (
-            bool(options.max_shard_size) and suffix not in FLAG_BY_SUFFIX
-        )
+        is_folder_of_shards = bool(options.max_shard_size) and suffix not in FLAG_BY_SUFFIX
+        return is_folder_of_shards or not names_a_checkpoint
     if not (kind.is_archive or kind.in_archive) or options.takes_weights_out:
         return False
     if output is None:
@@ -106,7 +105,7 @@ def _stays_whole(source: Source, kind: Format, options: Options, output: Path | 
 
 
 def _format_asked_for(kind: Format, options: Options, output: Path | None) -> str | None:
-    """By the flags and the suffix of -o, which must agree, or else by the source's own."""
+    """The format that the flags and the suffix of -o agree on, or else the source's own."""
     suffix, flag = output.suffix.lower() if output else "", options.format
     if suffix in FLAG_BY_SUFFIX:
         if options.max_shard_size:

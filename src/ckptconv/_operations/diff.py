@@ -21,7 +21,7 @@ from .._streaming import activity
 from .._tables import limits
 from .._trees.source import Source
 from .diff_files import different_files
-from .steps import opened
+from .steps import Work, opened
 
 
 @contextmanager
@@ -39,7 +39,9 @@ def _all_paths(conversion: Conversion) -> dict[AnyTensor, tuple[str, ...]]:
     tensors = conversion.inventory.tensors
     many: dict[AnyTensor, dict[str, None]]
     many = {tensor: {} for tensor, paths in tensors.items() if len(paths) >= limits.ALIASES}
-    for site in Walk(roots(conversion.checkpoint), conversion.budget) if many else ():
+    if not many:
+        return tensors
+    for site in Walk(roots(conversion.checkpoint), conversion.budget):
         if isinstance(site.node, AnyTensor) and site.node in many:
             many[site.node][site.path] = None
     return tensors | {tensor: tuple(paths) for tensor, paths in many.items()}
@@ -111,11 +113,10 @@ def _name_tensors(a: Conversion, b: Conversion, result: Diff) -> list[dict[str, 
 
 
 def _quantization(tensor: AnyTensor) -> list[object]:
-    """Its scalar parameters. Per-channel ones are tensors, with paths of their own."""
+    """The tensor's scalar parameters. Per-channel ones are tensors, with paths of their own."""
     parameters = getattr(tensor, "quantizer", None) or ()
-    return [
-        p.full if type(p) is Global else p for p in parameters if type(p) in (Global, int, float)
-    ]
+    scalars = (each for each in parameters if type(each) in (Global, int, float))
+    return [each.full if type(each) is Global else each for each in scalars]
 
 
 def _compare(path: str, a: AnyTensor, b: AnyTensor, atol: float, rtol: float) -> TensorDiff:
@@ -130,6 +131,30 @@ def _compare(path: str, a: AnyTensor, b: AnyTensor, atol: float, rtol: float) ->
     return row
 
 
+def _check_data(work: Work) -> None:
+    """Refuse tensors that repeat their data beyond the limits, or that fail a CRC."""
+    dense = [t for part in work.parts for t in part.inventory.tensors if type(t) is Tensor]
+    size = sum(math.prod(t.shape) * t.dtype.size for t in dense)
+    limits.check_growth("through shared or repeated data, its tensors", size, work.files.size)
+    for tensor in dense:
+        tensor.storage.blob.verify()
+
+
+def _compare_tensors(a: Work, b: Work, atol: float, rtol: float, result: Diff) -> None:
+    left, right = _name_all(a.parts, b.parts, result)
+    result.added = [path for path in right if path not in left]
+    result.removed = [path for path in left if path not in right]
+    for path in filter(right.__contains__, left):
+        row = _compare(path, left[path], right[path], atol, rtol)
+        retyped = row.dtype_a != row.dtype_b
+        if row.mismatched != 0 or (retyped and not (atol or rtol)):
+            result.changed.append(row)
+        elif retyped or row.max_abs_error:
+            result.within_tolerance.append(row)
+        else:
+            result.identical += 1
+
+
 def diff(a: Source, b: Source, atol: float, rtol: float) -> Diff:
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf):
         raise bad_option("--atol and --rtol must be finite, and not negative.")
@@ -139,29 +164,12 @@ def diff(a: Source, b: Source, atol: float, rtol: float) -> Diff:
         for source in (a, b):
             with _blaming(source):
                 work = stack.enter_context(opened(source, Options()))
-                files = work.files
-                dense = [t for c in work.parts for t in c.inventory.tensors if type(t) is Tensor]
-                size = sum(math.prod(t.shape) * t.dtype.size for t in dense)
-                limits.check_growth(
-                    "through shared or repeated data, its tensors", size, files.size
-                )
-                for tensor in dense:
-                    tensor.storage.blob.verify()
+                _check_data(work)
             sides.append(work)
+        left, right = sides
         activity.note("Comparing")
-        left, right = _name_all(sides[0].parts, sides[1].parts, result)
-        result.added = [path for path in right if path not in left]
-        result.removed = [path for path in left if path not in right]
-        for path in filter(right.__contains__, left):
-            row = _compare(path, left[path], right[path], atol, rtol)
-            retyped = row.dtype_a != row.dtype_b
-            if row.mismatched != 0 or (retyped and not (atol or rtol)):
-                result.changed.append(row)
-            elif retyped or row.max_abs_error:
-                result.within_tolerance.append(row)
-            else:
-                result.identical += 1
-        result.files = different_files(sides[0].model, sides[1].model, bool(atol or rtol))
+        _compare_tensors(left, right, atol, rtol, result)
+        result.files = different_files(left.model, right.model, bool(atol or rtol))
         for work in sides:
             work.files.confirm_unchanged()
     result.equal = not (result.added or result.removed or result.changed or result.files)

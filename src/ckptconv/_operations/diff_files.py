@@ -27,7 +27,9 @@ def different_files(a: Model, b: Model, is_tolerant: bool) -> list[str]:
 def _differ(name: str, a: Blob, b: Blob, is_tolerant: bool) -> bool:
     if a.size == b.size and all(x == y for x, y in zip(a.chunks(), b.chunks(), strict=True)):
         return False
-    left, right = map(json_or_none, (a, b)) if name.lower().endswith(".json") else (None, None)
+    if not name.lower().endswith(".json"):
+        return True
+    left, right = json_or_none(a), json_or_none(b)
     if is_tolerant:
         left, right = _without_dtypes(left), _without_dtypes(right)
     return left is None or left != right

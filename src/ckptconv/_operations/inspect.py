@@ -69,9 +69,8 @@ def _tree(conversion: Conversion, depth: int) -> list[TreeRow]:
     for site in Walk(roots(conversion.checkpoint), conversion.budget, scalars=True, enter=enter):
         hidden = site.role is Role.KEY or (site.role is Role.INNER and site.parent is not None)
         if not hidden and not _is_bookkeeping(site):
-            rows.append(
-                TreeRow(shown(conversion.address(site.path)), site.depth, _summary(site.node))
-            )
+            path = shown(conversion.address(site.path))
+            rows.append(TreeRow(path, site.depth, _summary(site.node)))
         if len(rows) >= _TREE_ROWS:
             break
     return rows

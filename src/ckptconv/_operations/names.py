@@ -20,7 +20,7 @@ _REPOSITORIES = ("models--", "datasets--", "spaces--")
 
 
 def named(path: Path) -> Path:
-    """`.` and `..` have no name to build on. The result names no other folder than that."""
+    """The same place by a path that ends in a name, since `.` and `..` have none to build on."""
     if path.name not in ("", ".."):
         return path
     if not (name := os.path.basename(os.path.realpath(path))):
@@ -29,7 +29,7 @@ def named(path: Path) -> Path:
 
 
 def _split(name: str) -> tuple[str, str]:
-    """Its stem and its suffix, once it is unpacked."""
+    """A file's stem and suffix, once it is unpacked."""
     is_packed = name.lower().endswith(_PACKING)
     if is_packed:
         name = name.rpartition(".")[0].removesuffix(".tar")
@@ -48,13 +48,15 @@ def _file_suffix(old: str, kind: Format, writer: Writer, options: Options) -> st
         return old if old.lower().endswith(TORCH_SUFFIXES) else ".pt"
     misleads = old.lower() in ("", ".nemo", ".mar", *FLAG_BY_SUFFIX, *OWN_SUFFIXES)
     misleads |= kind.in_archive and old.lower() == ".tar"
-    return (".pkl" if kind is PICKLE else ".pt") if misleads else old
+    if not misleads:
+        return old
+    return ".pkl" if kind is PICKLE else ".pt"
 
 
 def default_name(
     source: Source, kind: Format, writer: Writer, options: Options, whole: bool
 ) -> tuple[str, str]:
-    """Its stem and its suffix."""
+    """The output's stem and suffix."""
     path = named(source.whole)
     if source.is_local and Path(os.path.realpath(path.parent)).name == "snapshots":
         repository = cached_repository(path.parent)  # whose folders are named by their commits
@@ -96,7 +98,7 @@ def asks_for_torch_load(output: Path, source: Source) -> bool:
 
 
 def check_name(output: Path, source: Source, whole: bool, is_folder: bool) -> None:
-    """Refuse one that promises another format. One that the source has is the user's own habit."""
+    """Refuse a name that promises another format, unless the source has the same suffix."""
     suffix, kind = output.suffix.lower(), archive_kind(output.name)
     is_archive = whole and not is_folder
     if suffix == Path(source.name).suffix.lower() and (is_archive or suffix not in _PACKING):

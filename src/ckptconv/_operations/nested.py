@@ -36,7 +36,9 @@ class _Member(Source):
 
 
 def check_packed(whole: WholeConversion, check: Callable[[Source, Options], Report]) -> None:
-    for name in whole.model.packed if whole.model.is_whole else ():
+    if not whole.model.is_whole:
+        return
+    for name in whole.model.packed:
         member = _Member(name, whole.model.files[name], whole.source)
         try:
             report = check(member, Options(whole.options.target))

@@ -39,11 +39,10 @@ def add_parts(whole: WholeConversion, context: Context, flag: str | None, writes
             in_shards = bool(options.max_shard_size)
             request = Request(part.checkpoint.format, flag, in_shards, options.state_dict)
         writer = choose_writer(request)
-        whole.parts.append(
-            Conversion(
-                whole.source, model, part, options, writer, whole.files, budget, inventory, matches
-            )
+        conversion = Conversion(
+            whole.source, model, part, options, writer, whole.files, budget, inventory, matches
         )
+        whole.parts.append(conversion)
     if model.is_whole and writes:
         _refuse_unused_options(whole)
 
@@ -102,7 +101,7 @@ def _refuse_unused_options(whole: WholeConversion) -> None:
 
 
 def _name_tensors(inventory: Inventory, label: str) -> None:
-    """So that an error in reading one can say which it was."""
+    """Give each tensor its path, so that an error in reading it can name it."""
     for tensor, paths in inventory.tensors.items():
         if type(tensor) is Tensor:
             tensor.path, checksum = label + paths[0], tensor.storage.blob.checksum

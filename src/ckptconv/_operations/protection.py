@@ -42,15 +42,19 @@ class ProtectedSources:
         if (inode := _inode(path)) is not None:
             self._inodes[inode] = path
 
+    def _changed_by(self, path: Path, is_folder: bool) -> Path | None:
+        """The source that writing `path` would replace, remove or add to."""
+        where = place(path)
+        if (inode := _inode(path)) is not None and inode in self._inodes:
+            return self._inodes[inode]
+        if is_folder and where in self._folders:
+            return self._folders[where]
+        return next(filter(None, map(self._places.get, (where, *where.parents))), None)
+
     def check(self, destination: Destination) -> None:
         output, report = destination.path, destination.report
         for path in filter(None, (output, report)):
-            where = place(path)
-            source = self._inodes.get(_inode(path) or (0, 0))
-            source = source or (self._folders.get(where) if destination.is_folder else None)
-            for folder in (where, *where.parents):
-                source = source or self._places.get(folder)
-            if source is not None:
+            if (source := self._changed_by(path, destination.is_folder)) is not None:
                 raise WriteError(
                     "output-is-source",
                     f"Writing {path} would change the source {source}, which ckptconv never does. "

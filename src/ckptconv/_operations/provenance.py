@@ -20,11 +20,11 @@ from .._trees.source import Source
 from .._version import __version__
 from .destination import Destination
 
-_BATCH = 1000
+_BATCH = 1000  # the changes or findings that are encoded at once
 
 
 def describe_run(source: Source, destination: Destination, options: Options) -> dict[str, Any]:
-    """What must be the same for an output to be up to date. Places are relative to it."""
+    """What must be the same for an output to be up to date. Places are relative to the output."""
     where = source.location
     try:
         if source.is_local:
@@ -67,12 +67,15 @@ def made_output(report: dict[str, Any] | None, output: Path) -> bool:
     """Whether the output has only what the report's run, or the one before it, left there."""
     if report is None:
         return False
-    known = report["provenance"].get("output_files"), report["provenance"].get("replaced_files")
-    now = stamps(output)
-    return bool(now) and all(
-        any(isinstance(files, dict) and files.get(name) == stamp for files in known)
-        for name, stamp in now.items()
-    )
+    known, now = _written_files(report["provenance"]), stamps(output)
+    is_ours = (any(files.get(name) == stamp for files in known) for name, stamp in now.items())
+    return bool(now) and all(is_ours)
+
+
+def _written_files(provenance: dict[str, Any]) -> list[dict[str, Any]]:
+    """The stamps of what a run wrote, and of the earlier output that it replaced."""
+    listed = provenance.get("output_files"), provenance.get("replaced_files")
+    return [files for files in listed if isinstance(files, dict)]
 
 
 def up_to_date(destination: Destination, run: dict[str, Any], verify: bool) -> Report | None:
@@ -100,22 +103,24 @@ def check_replaceable(destination: Destination, run: dict[str, Any]) -> None:
     earlier = read_report(destination.record)
     known = earlier["provenance"] if earlier else {}
     if destination.is_folder:
-        written = [known.get("output_files"), known.get("replaced_files")]
-        if os.path.islink(output):
-            raise WriteError("exists", f"{output} is a link. Give -o the folder that it leads to.")
-        if not all(
-            any(isinstance(names, dict) and name in names for names in written)
-            for name in names_in(output)
-        ):
-            raise WriteError(
-                "exists",
-                f"{output} holds files that no ckptconv report accounts for, so even --force will "
-                "not replace it. Remove it yourself, or choose another folder.",
-            )
+        _check_folder(output, known)
         if not stamps(output):
             return
     if not force and not (made_output(earlier, output) and _source_id(known) == run["source_id"]):
         raise _exists(output, "no report shows it to be ckptconv's output for this source")
+
+
+def _check_folder(output: Path, provenance: dict[str, Any]) -> None:
+    """Refuse a link, or a folder with a file that no earlier run wrote, even with --force."""
+    if os.path.islink(output):
+        raise WriteError("exists", f"{output} is a link. Give -o the folder that it leads to.")
+    written = {name for files in _written_files(provenance) for name in files}
+    if not written.issuperset(names_in(output)):
+        raise WriteError(
+            "exists",
+            f"{output} holds files that no ckptconv report accounts for, so even --force will "
+            "not replace it. Remove it yourself, or choose another folder.",
+        )
 
 
 def _exists(path: Path, why: str) -> WriteError:
@@ -139,7 +144,7 @@ def write_report(report: Report, provenance: dict[str, Any], file: IO[bytes]) ->
 
 
 def _lines(report: Report, provenance: dict[str, Any]) -> Iterator[str]:
-    """One for each field, change and finding, so that `grep` is of use."""
+    """One line for each field, change and finding, so that `grep` is of use."""
     yield "{"
     for name, value in public_fields(report).items():
         if name in ("changes", "findings") and value:
@@ -153,7 +158,7 @@ def _lines(report: Report, provenance: dict[str, Any]) -> Iterator[str]:
 
 
 def _items(items: list[Change] | list[Finding]) -> Iterator[str]:
-    """They are encoded many at a time, which is twice as fast, and then put on their own lines."""
+    """Items are encoded many at a time, which is twice as fast, and then put on their own lines."""
     opening = f'{{"{next(iter(items[0].to_dict()))}": '  # in a JSON string, a quote is escaped
     for start in range(0, len(items), _BATCH):
         text = as_json([item.to_dict() for item in items[start : start + _BATCH]])[1:-1]

@@ -71,7 +71,7 @@ def _name_for(main: Conversion) -> str:
 
 
 def _assigned(name: str, snippet: Snippet, work: Work) -> Snippet:
-    """Importing a package is what tells torch of its operators."""
+    """Assign the call to `name`, and import the packages that register its operators with torch."""
     imports, call = snippet.lines
     imports = ", ".join([imports, *work.operators_from])
     return snippet._replace(lines=(imports, f"{name} = {call}"))
@@ -82,9 +82,8 @@ def _from_library(work: Work, path: Path, device: str | None) -> Snippet | None:
 
     files = work.model.files
     sets = [part.weights for part in work.model.parts if part.weights]
-    is_loadable = (
-        any(not weights.folder for weights in sets) or PIPELINE in files or MODULES in files
-    )
+    has_top_weights = any(not weights.folder for weights in sets)
+    is_loadable = has_top_weights or PIPELINE in files or MODULES in files
     if not (sets and is_loadable) and work.model.packing is None:
         return None
     plain = {weights.folder for weights in sets if not weights.variant}

@@ -102,9 +102,10 @@ class Work(WholeConversion):
         activity.note("Planning")
         model = self.model
         self.output_format = model.format if model.is_whole else self.parts[0].writer.format
-        for name, blob in model.files.items() if model.is_whole else ():
-            blob.fetch()
-            self.planned.setdefault(None, []).append(OutputFile([Stream(blob)], name))
+        if model.is_whole:
+            for name, blob in model.files.items():
+                blob.fetch()
+                self.planned.setdefault(None, []).append(OutputFile([Stream(blob)], name))
         for conversion in self.parts:
             self.planned[conversion] = self._plan_part(conversion)
         what = "through shared or repeated data, the output"
@@ -151,7 +152,7 @@ class Work(WholeConversion):
 
     @property
     def imports(self) -> set[str]:
-        """Those of the output, or if none is planned, those of the source."""
+        """The names that the output imports, or the source if no output is planned."""
         if self.output_format is None:
             return {name for checkpoint in self.as_read for name in checkpoint.names}
         return {name for file in self.output for name in file.imports}
@@ -162,7 +163,7 @@ class Work(WholeConversion):
 
     @property
     def weights_only(self) -> bool:
-        """Of the output or the source, as `imports` is."""
+        """Whether the output loads with weights_only=True, or the source if none is planned."""
         if self.output_format is None:
             return all(checkpoint.loads_weights_only for checkpoint in self.as_read)
         return all(file.weights_only for file in self.output)

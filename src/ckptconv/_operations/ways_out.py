@@ -52,13 +52,14 @@ class Advisor:
         help_for = functools.cache(lambda ways, advice: self._help(ways, advice, working))
         for finding in blockers:
             finding.help = help_for(finding._ways, finding.help)
-        for name, options in list(working.items())[:1]:
+        if working:
+            name, options = next(iter(working.items()))
             report._snippet = Snippet((self._command(options),), WAYS[name].purpose)
 
     def _follow(
         self, name: str, options: Options, blockers: list[Finding], depth: int = 1
     ) -> Options | None:
-        """The options with that way, and with any more that other blockers then need."""
+        """The options with the way `name` taken, and any more that other blockers then need."""
         taken = _take(name, options, blockers)
         left = None if taken in (None, options) else self._try(taken)
         if taken is None or left is None:
@@ -69,12 +70,11 @@ class Advisor:
         if depth == _MOST_WAYS or meant <= {(f.code, f.path) for f in left}:
             return None
         further = (way for way in left[0]._ways if way not in ("cpu", "best-effort"))
-        return next(
-            filter(None, (self._follow(way, taken, left, depth + 1) for way in further)), None
-        )
+        followed = (self._follow(way, taken, left, depth + 1) for way in further)
+        return next(filter(None, followed), None)
 
     def _blockers_with(self, options: Options) -> list[Finding] | None:
-        """None if the command would fail."""
+        """The blockers that are left with these options, or None if the command would fail."""
         try:
             place = choose_destination(self._source, options, self._asked)
             if options.best_effort:
@@ -88,7 +88,7 @@ class Advisor:
             return None
 
     def _measure(self, work: Work) -> None:
-        """Only the casts that may block: those that did, or else those of 64 bits."""
+        """Try the casts that may block: any that already have, or else all from 64 bits."""
         for each in work.parts:
             casts = [
                 tensor
