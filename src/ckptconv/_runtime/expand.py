@@ -29,9 +29,8 @@ def _read(numbers: Numbers, rows: torch.Tensor) -> torch.Tensor:
     each = numbers.per_element
     stored = torch.div(rows, each if numbers.down else 1, rounding_mode="floor")
     first = int(stored.min())
-    raw = torch.frombuffer(
-        bytearray(numbers.stored_rows(first, int(stored.max()) + 1)), dtype=torch.uint8
-    )
+    data = numbers.stored_rows(first, int(stored.max()) + 1)
+    raw = torch.frombuffer(bytearray(data), dtype=torch.uint8)
     elements = raw.view(getattr(torch, numbers.dtype.name)).reshape(-1, numbers.width)
     if numbers.table is None:
         return elements.float()[stored - first]
@@ -40,7 +39,7 @@ def _read(numbers: Numbers, rows: torch.Tensor) -> torch.Tensor:
         codes = elements >> (rows % each * numbers.bits)[:, None]
     else:
         shifts = torch.arange(each) * numbers.bits
-        codes = (elements[..., None] >> (shifts.flip(0) if numbers.high_first else shifts)).flatten(
-            1
-        )
+        if numbers.high_first:
+            shifts = shifts.flip(0)
+        codes = (elements[..., None] >> shifts).flatten(1)
     return torch.tensor(numbers.table, dtype=torch.float32)[codes & (len(numbers.table) - 1)]

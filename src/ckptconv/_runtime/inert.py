@@ -49,15 +49,14 @@ class TensorLister(pickle._Unpickler):
         known = BY_STORAGE.get(cls.rpartition(".")[2])
         dtype = getattr(torch, known.name) if known else torch.uint8
         assert self._record is not None
-        return partial(
-            _typed, partial(self._record, key, count * (known.size if known else 1)), dtype
-        )
+        size = count * (known.size if known else 1)
+        return partial(_typed, partial(self._record, key, size), dtype)
 
     def _call(self, func: Any, args: Any) -> Any:
         name = func.rpartition(".")[2] if type(func) is _Name else ""
         if name in ("_rebuild_from_type", "_rebuild_from_type_v2"):
             return self._call(args[0], args[2])
-        if func == "torch.storage._load_from_bytes" and name:
+        if type(func) is _Name and func == "torch.storage._load_from_bytes":
             return partial(_nested_storage, args[0])
         if name in _REBUILDERS and func == f"torch._utils.{name}":
             self.tensors.append(partial(_rebuild, name, args))
@@ -106,14 +105,14 @@ def _typed(read: Callable[[], Any], dtype: torch.dtype) -> Any:
 
 
 class _OnlyStorages(pickle.Unpickler):
-    """torch supplies its storage classes before it asks this."""
+    """Refuses every name. torch supplies its storage classes without asking `find_class`."""
 
     def find_class(self, module: str, name: str) -> Any:
         raise pickle.UnpicklingError(f"a storage names {module}.{name}")
 
 
 def _nested_storage(stream: bytes) -> Any:
-    """From 2.16, weights_only=True refuses these streams."""
+    """Load a storage that a pickle holds as bytes, which weights_only=True refuses from 2.16."""
     if stream.startswith(b"PK"):  # torch would hand TorchScript to its own loader, which runs it
         raise pickle.UnpicklingError("a storage is a zip archive")
     restricted = SimpleNamespace(
@@ -127,9 +126,8 @@ def _nested_storage(stream: bytes) -> Any:
 def _rebuild(name: str, args: Any) -> torch.Tensor:
     storage, rest = args[0](), list(args[1:])
     if name == "_rebuild_qtensor":  # compared as the integers that it stores
-        stored = {torch.qint8: torch.int8, torch.qint32: torch.int32}.get(
-            storage.dtype, torch.uint8
-        )
+        signed = {torch.qint8: torch.int8, torch.qint32: torch.int32}
+        stored = signed.get(storage.dtype, torch.uint8)
         untyped = storage.untyped()
         name, storage, rest = "_rebuild_tensor_v2", _typed(lambda: untyped, stored), rest[:5]
     rest[3:5] = False, None  # requires_grad and hooks

@@ -171,14 +171,11 @@ def _refusal(tensor: torch.Tensor) -> str | None:
 
 def _fits_mps(source: Tensor, tensor: torch.Tensor) -> bool:
     """A GPU that is full, or that takes nothing as in a virtual Mac, says nothing of the file."""
-    refusal = _refusal(tensor)
-    if (
-        refusal is None
-        or "out of memory" in refusal
-        or "buffer size" in refusal
-        or _refusal(torch.ones(1))
-    ):
-        return refusal is None
+    if (refusal := _refusal(tensor)) is None:
+        return True
+    is_full = "out of memory" in refusal or "buffer size" in refusal
+    if is_full or _refusal(torch.ones(1)):
+        return False
     raise WriteError(
         "verify-failed",
         f"This Mac refuses the tensor {source.path} on MPS ({refusal}). The output was not kept. "

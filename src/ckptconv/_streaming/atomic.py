@@ -21,8 +21,9 @@ if sys.platform != "win32":
 
 PARTIAL = ".partial"
 REPLACED = ".replaced"
-_TURN_SECONDS = 5
-# For the name of a file in the output, those that it may be no more open than.
+_TURN_SECONDS = 5  # the longest wait for a folder's lock
+_OPEN_ATTEMPTS = 5
+# From the name of a file in the output, to the files whose permissions limit its own.
 Access = Callable[[str], Sequence[os.stat_result]]
 
 
@@ -102,7 +103,7 @@ def _mode(limits: Sequence[os.stat_result], is_folder: bool) -> int:
 
 
 def _mind_group(path: Path, limits: Sequence[os.stat_result]) -> None:
-    """What the source allows its own group, it does not allow another."""
+    """Withhold from the output's group what the source allows only to a different group."""
     made = os.stat(path)
     for status in (status for status in limits if status.st_gid != made.st_gid):
         withheld = 0o070 & ~(status.st_mode << 3) & ~0o010
@@ -171,7 +172,7 @@ class Staged:
 
     def _open(self, name: str) -> IO[bytes]:
         # Another conversion that fails may remove the empty folder that it shares with this one.
-        for _ in range(5):
+        for _ in range(_OPEN_ATTEMPTS):
             with suppress(FileNotFoundError):
                 return self._new_file(name)
             self._made += [parent for parent in self.final.parents if not parent.exists()]

@@ -71,7 +71,7 @@ class Blob:
         return isinstance(self.source, FarSource) and self.source.is_far
 
     def fetch(self, why: str = "") -> None:
-        """Before reading all of it, or all over it."""
+        """Download a far source, before all of it is read or it is read out of order."""
         if isinstance(self.source, FarSource):
             self.source.fetch(why)
 
@@ -105,7 +105,7 @@ class Blob:
         return self.read(0, self.size)
 
     def as_file(self) -> IO[bytes]:
-        """For many small reads."""
+        """A buffered file, for many small reads."""
         if isinstance(self.source, _Memory) and self.size == len(self.source.data):
             return io.BytesIO(self.source.data)
         return io.BufferedReader(BlobFile(self), 1 << 16)

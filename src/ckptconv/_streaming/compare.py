@@ -24,12 +24,13 @@ def _as_bytes(view: View) -> View:
 
 
 def _unequal(left: Array, right: Array) -> Array:
+    """Where the values differ. NaN equals NaN."""
     result: Array = (left != right) & ((left == left) | (right == right))
     return result
 
 
 def exceeds(view: View, limit: float) -> bool:
-    """Whether any value's magnitude does."""
+    """Whether any value's magnitude is above `limit`."""
     tiles = boxes(view.shape, max(footprint(view), 32), view.stride)
     return any(np.abs(_values(view, box)).max() > limit for box in tiles)
 

@@ -148,6 +148,7 @@ class _Writing:
         start = offset = 0
         for section in self._sections:
             size = len(section) if isinstance(section, bytes) else section.size
+            # A Run or a Gather is never batched, however small.
             if isinstance(section, Stream) and (size > SMALL or type(section) is not Stream):
                 if batch:
                     yield partial(self._batch, batch, start)
@@ -260,7 +261,7 @@ class _Writing:
         self._write(offset, memoryview(out))
 
     def _checked(self, stream: Stream, data: bytes) -> bytes:
-        """All of its source's data, made little-endian."""
+        """Check a small stream's whole data against its CRC, and make it little-endian."""
         blob = stream.blob
         if (checksum := blob.checksum) is not None:
             checksum.saw(blob.offset, blob.size, crc32(data))

@@ -23,10 +23,8 @@ def expand(recipe: Recipe, first: int, last: int, buffer: memoryview) -> None:
         rows = recipe.scale_rows(np.arange(first, last))
         if recipe.zeros is not None:
             _by_blocks(np.subtract, values, _for_rows(recipe.zeros, rows), recipe)
-        scales = (
-            _for_rows(recipe.scales, rows) * np.float32(recipe.factor) / np.float32(recipe.divisor)
-        )
-        _by_blocks(np.multiply, values, scales, recipe)
+        factor, divisor = np.float32(recipe.factor), np.float32(recipe.divisor)
+        _by_blocks(np.multiply, values, _for_rows(recipe.scales, rows) * factor / divisor, recipe)
         if recipe.offset:
             values += np.float32(recipe.offset)
 
@@ -77,13 +75,13 @@ def _read(numbers: Numbers, first: int, last: int, room: Array | None = None) ->
     if table is None:
         plain = decode(raw, dtype) if dtype.kind == "float" else np.frombuffer(raw, dtype.numpy)
         return plain.astype("<f4").reshape(last - first, -1)
-    count = len(raw) * (2 if len(table) == 16 else 1)
-    codes = np.frombuffer(raw + bytes(count % 2), "u1" if len(table) == 16 else "<u2")
-    values = (
-        room.reshape(-1)
-        if room is not None and room.size == 2 * len(codes) == count
-        else np.empty(2 * len(codes), "<f4")
-    )
+    codes_per_byte = 2 if len(table) == 16 else 1
+    count = len(raw) * codes_per_byte
+    codes = np.frombuffer(raw + bytes(count % 2), "u1" if codes_per_byte == 2 else "<u2")  # pairs
+    if room is not None and room.size == 2 * len(codes) == count:
+        values = room.reshape(-1)
+    else:
+        values = np.empty(2 * len(codes), "<f4")
     pairs, out = _pairs(table, numbers.high_first), values.view("<u8")
     for at in range(0, len(codes), _STEP):
         pairs.take(codes[at : at + _STEP], out=out[at : at + _STEP], mode="clip")

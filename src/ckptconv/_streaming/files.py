@@ -21,7 +21,8 @@ from .sections import Stream
 
 _OPEN_PER_THREAD = 4  # an unzipped checkpoint has thousands of files; macOS allows 256 open
 _BUFFER = 8192
-_HELD_BYTES = 8 * MIB
+_HELD_BYTES = 8 * MIB  # of the output's text, before the rest goes to the spool
+_SPAN_BYTES = 4 * MIB  # the most that one call reads to serve several blobs
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:
@@ -79,12 +80,12 @@ class DiskFile:
 
 
 def read_together(blobs: list[Blob]) -> list[bytes]:
-    """With one call where they lie close together in one file, as a zip's members do."""
+    """Read blobs, with one call if they lie close together in one file, as a zip's members do."""
     sources = {blob.source for blob in blobs}
     if len(sources) == 1 and isinstance(file := sources.pop(), DiskFile):
         start = min([blob.offset for blob in blobs])
         end = max([blob.offset + blob.size for blob in blobs])
-        if end - start <= 4 * MIB:
+        if end - start <= _SPAN_BYTES:
             span = file.read(start, end - start)
             return [span[blob.offset - start : blob.offset - start + blob.size] for blob in blobs]
     return [blob.read(0, blob.size) for blob in blobs]

@@ -13,7 +13,7 @@ from .blobs import Blob
 from .files import DiskFile, Files, Spool
 
 GZIP_MAGIC = b"\x1f\x8b"
-_RAW, _GZIP = -15, 31
+_RAW, _GZIP = -15, 31  # zlib's `wbits` for each framing
 _STEP = 1 << 16
 _ZlibError: type[Exception] = zlib_ng.error  # type: ignore[assignment]
 

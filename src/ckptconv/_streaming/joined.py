@@ -67,7 +67,7 @@ _read_slab = functools.lru_cache(4)(Blob.read)  # one cache for all, or each lay
 
 
 def checksum_of(source: ByteSource, size: int, blobs: Callable[[], Iterable[Blob]]) -> Checksum:
-    """For bytes that are made from other blobs, each of which has its own."""
+    """The checksum of bytes that are made from other blobs. It verifies each of those blobs."""
     checksum = _OfOthers(source, 0, size, 0, "")
     checksum.blobs = blobs
     return checksum
@@ -91,9 +91,8 @@ def _runs(start: int, end: int, shape: Sequence[int]) -> Iterator[Box]:
     steps = row_major(shape)
     while start < end:
         at = [start // step % size for step, size in zip(steps, shape, strict=True)]
-        axis = next(
-            (a for a, step in enumerate(steps) if start % step == 0 and step <= end - start), -1
-        )
+        fitting = (a for a, step in enumerate(steps) if start % step == 0 and step <= end - start)
+        axis = next(fitting, -1)
         count = min((end - start) // steps[axis], shape[axis] - at[axis]) if shape else 1
         lengths = [1] * axis + [count, *shape[axis + 1 :]] if shape else []
         yield tuple(zip(at, lengths, strict=True))

@@ -23,6 +23,7 @@ _FLOAT8 = {  # mantissa bits, exponent bias, the codes for NaN
     "float8_e4m3fnuz": (3, 8, (0x80,)),
     "float8_e5m2fnuz": (2, 16, (0x80,)),
 }
+_FLOAT16_OVERFLOW = 65520  # the least magnitude that rounds to infinity
 
 
 @functools.cache
@@ -176,7 +177,7 @@ class Caster:
         if target is not FLOAT16:
             return single, single, values
         size = np.abs(single, out=self._array("size", len(values), "<f4"))
-        if size.max() < 65520:
+        if size.max() < _FLOAT16_OVERFLOW:
             return *self._to_float16(single, size), size if single is values else np.abs(values)
         half = single.astype("<f2")
         return half.view("<u2"), half.astype("<f4"), values
@@ -187,7 +188,7 @@ class Caster:
         return out, work.view("<f4")
 
     def _bfloat16_bits(self, single: Array) -> tuple[Array, Array]:
-        """In 16 bits, and in 32."""
+        """The rounded bits as uint16, and the same as uint32."""
         bits = single.view("<u4")
         work = np.right_shift(bits, 16, out=self._array("work", len(bits), "<u4"))
         work &= 1

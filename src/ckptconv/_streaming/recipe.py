@@ -29,9 +29,8 @@ class Numbers(NamedTuple):
 
     def stored_rows(self, first: int, last: int) -> bytes:
         size = self.width * self.dtype.size
-        return self.blob.read(first * size, (last - first) * size).ljust(
-            (last - first) * size, b"\0"
-        )
+        wanted = (last - first) * size
+        return self.blob.read(first * size, wanted).ljust(wanted, b"\0")
 
 
 class Recipe(NamedTuple):
@@ -51,7 +50,7 @@ class Recipe(NamedTuple):
     transposed: bool = False  # whether the weight is a transposed view of the result
 
     def scale_rows(self, rows: Any) -> Any:
-        """For an array of row numbers, counted through the stack."""
+        """The row of scales for each of an array of rows, which are counted through the stack."""
         height = self.matrix[0]
         above = 0 if self.same_scales else rows // height * -(-height // self.block[0])
         return above + rows % height // self.block[0]

@@ -77,7 +77,7 @@ class Stream:
         self.target = target
         self.big_endian = big_endian
         self.size = blob.size if source is target else blob.size // source.size * target.size
-        self.crc: int | None = None  # of the output; both are set as it is written
+        self.crc: int | None = None  # of the output. It and `stats` are set by the engine
         self.stats = EXACT
 
     def __len__(self) -> int:

@@ -24,7 +24,7 @@ def is_worth_trying(size: int) -> bool:
 
 
 def cast(raw: bytes | memoryview, starts: Sequence[int]) -> tuple[memoryview, list[Stats]] | None:
-    """As `Caster.cast`. None if any value has more to be said of it than its rounding error."""
+    """Like `Caster.cast`, or None if any value suffers more than a small rounding error."""
     exact = memoryview(raw).cast("d").tolist()
     out = array("f", exact)
     errors = list(map(operator.sub, out, exact))

@@ -31,9 +31,8 @@ def boxes(shape: Sequence[int], itemsize: int, *strides: Sequence[int]) -> Itera
         tile[axis] = min(tile[axis] * 2, shape[axis])
     corners = itertools.product(*map(range, [0] * len(shape), shape, tile))
     for corner in corners:
-        yield tuple(
-            (at, min(n, size - at)) for at, n, size in zip(corner, tile, shape, strict=True)
-        )
+        spans = zip(corner, tile, shape, strict=True)
+        yield tuple((at, min(n, size - at)) for at, n, size in spans)
 
 
 def footprint(view: View) -> int:
@@ -60,11 +59,11 @@ def runs(box: Box, shape: Sequence[int]) -> list[int]:
     return _offsets(box, row_major(shape), range(partial[-1] if partial else 0))
 
 
-def read_box(view: View, box: Box) -> Array:
-    """The box's values as little-endian bytes in row-major order."""
-    size, lengths = view.dtype.size, [n for _, n in box]
+def _one_read(view: View, lengths: list[int]) -> tuple[list[int], int, list[int]]:
+    """The strides within one read, the elements that it spans, and the axes that it leaves out."""
+    size = view.dtype.size
     outer = sorted((a for a, n in enumerate(lengths) if n > 1), key=view.stride.__getitem__)
-    steps, span = [0] * len(box), 1
+    steps, span = [0] * len(lengths), 1
     while outer:
         step = view.stride[outer[0]]
         wider = span + (lengths[outer[0]] - 1) * step
@@ -72,6 +71,13 @@ def read_box(view: View, box: Box) -> Array:
         if step and ((step - span) * size > _GAP_BYTES or total > 2 * _TILE_BYTES):
             break
         steps[outer.pop(0)], span = step, wider
+    return steps, span, outer
+
+
+def read_box(view: View, box: Box) -> Array:
+    """The box's values as little-endian bytes in row-major order."""
+    size, lengths = view.dtype.size, [n for _, n in box]
+    steps, span, outer = _one_read(view, lengths)
     run = span * size
     if outer and run % 512 == 0:
         span += 64 // size  # runs a power of two apart would evict each other from the cache

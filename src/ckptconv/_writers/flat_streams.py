@@ -15,7 +15,7 @@ _RUN_BYTES = 4 * SMALL
 
 
 def plan_streams(tensors: Iterable[Tensor]) -> Iterator[Stream]:
-    """Small neighbours in the source share one, as a model may have a million of them."""
+    """Small neighbours in the source share a stream, as a model may have a million of them."""
     run: list[tuple[Tensor, int]] = []  # each with where it starts in the source's file
     end = 0
     for tensor in tensors:

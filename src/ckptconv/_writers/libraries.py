@@ -47,10 +47,10 @@ def _class_name(value: Any) -> str | None:
 
 def _moved(whole: Whole, library: str, function: str, *arguments: str, **keywords: Any) -> Snippet:
     line = call(f"{library}.{function}", *(arguments or [whole.path]), **keywords)
-    line += f".to({quoted(whole.device)})" if whole.device else ""
-    return Snippet(
-        (f"import {library}", line), _OWN_CODE if keywords.get("trust_remote_code") else ""
-    )
+    if whole.device:
+        line += f".to({quoted(whole.device)})"
+    remark = _OWN_CODE if keywords.get("trust_remote_code") else ""
+    return Snippet((f"import {library}", line), remark)
 
 
 def _diffusers(whole: Whole, name: str = "DiffusionPipeline") -> Snippet:
@@ -58,10 +58,8 @@ def _diffusers(whole: Whole, name: str = "DiffusionPipeline") -> Snippet:
     dtype = f"torch_dtype=torch.{whole.dtype or 'float32'}"
     as_bin = None if whole.has_safetensors else False
     keywords = {"variant": whole.variant, "use_safetensors": as_bin}
-    line = _moved(
-        whole, "diffusers", f"{name}.from_pretrained", whole.path, dtype, **keywords
-    ).lines[-1]
-    return Snippet(("import diffusers, torch", line))
+    snippet = _moved(whole, "diffusers", f"{name}.from_pretrained", whole.path, dtype, **keywords)
+    return Snippet(("import diffusers, torch", snippet.lines[-1]))
 
 
 def _sentence_transformers(whole: Whole) -> Snippet:
@@ -90,9 +88,8 @@ def _peft(whole: Whole) -> Snippet | None:
 def _by_config(whole: Whole) -> Snippet | None:
     config = whole.read(CONFIG)
     if "architecture" in config and "pretrained_cfg" in config:
-        return _moved(
-            whole, "timm", "create_model", f'"local-dir:{whole.path[1:]}', pretrained=True
-        )
+        place = '"local-dir:' + whole.path.removeprefix('"')
+        return _moved(whole, "timm", "create_model", place, pretrained=True)
     if (name := _class_name(config.get("_class_name"))) is not None:
         return _diffusers(whole, name)
     name, own_code = _transformers_class(config, whole.names)
@@ -110,11 +107,12 @@ def _by_config(whole: Whole) -> Snippet | None:
 def _transformers_class(config: dict[str, Any], names: Collection[str]) -> tuple[str | None, bool]:
     """The class that keeps the model's head, and whether it needs the model's own code."""
     own, mapped = _class_name(config.get("architectures")), config.get("auto_map")
-    for auto, target in mapped.items() if isinstance(mapped, dict) else ():
-        module, _, name = str(target).rpartition(".")
-        has_code = "--" in module or f"{module}.py" in names
-        if has_code and name == own and auto.startswith("AutoModel"):
-            return _class_name(auto), True
+    if isinstance(mapped, dict):
+        for auto, target in mapped.items():
+            module, _, name = str(target).rpartition(".")
+            has_code = "--" in module or f"{module}.py" in names
+            if has_code and name == own and auto.startswith("AutoModel"):
+                return _class_name(auto), True
     return own or ("AutoModel" if "model_type" in config else None), False
 
 
@@ -122,17 +120,13 @@ def _stable_baselines3(whole: Whole) -> Snippet | None:
     data = whole.read("data")
     policy = data.get("policy_class")
     module = policy.get("__module__") if isinstance(policy, dict) else None
+    if "cg_damping" in data:  # a setting of TRPO, which is in another package
+        return None
     for name, package, setting in _AGENTS:
-        if (
-            module == f"stable_baselines3.{package}.policies"
-            and setting in data
-            and "cg_damping" not in data
-        ):
+        if module == f"stable_baselines3.{package}.policies" and setting in data:
             line = call(f"stable_baselines3.{name}.load", whole.path, device=whole.device or "cpu")
-            return Snippet(
-                ("import stable_baselines3", line),
-                "Its settings are pickles too, which can run code.",
-            )
+            remark = "Its settings are pickles too, which can run code."
+            return Snippet(("import stable_baselines3", line), remark)
     return None
 
 

@@ -8,7 +8,7 @@ import shutil
 import tarfile
 import zipfile
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import IO
 
@@ -50,9 +50,9 @@ def _pack_zip(packing: Packing, staged: Callable[[str], Path], file: IO[bytes]) 
 
 
 def _pack_tar(packing: Packing, staged: Callable[[str], Path], file: IO[bytes]) -> None:
-    compressed = (
-        gzip.GzipFile("", "wb", 6, file, mtime=0) if packing.is_gzipped else nullcontext(file)
-    )
+    compressed: AbstractContextManager[IO[bytes] | gzip.GzipFile] = nullcontext(file)
+    if packing.is_gzipped:
+        compressed = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
     with compressed as stream, tarfile.open(fileobj=stream, mode="w", encoding="utf-8") as archive:
         for entry in packing.entries:
             info = copy.copy(entry.header)

@@ -46,7 +46,7 @@ def plan_archive(checkpoint: Checkpoint, contents: Contents) -> OutputFile:
 
 
 def _require_readable(sections: Sequence[Data], storages: int, contents: Contents) -> None:
-    """Only the parser knows what a pickle costs."""
+    """Refuse a pickle that ckptconv could not read back. Only parsing it shows what it costs."""
     blob = contents.files.spool.written(lambda to: write_sections(sections, to, clamp=False))
     try:
         TorchDialect(new_context(contents.files, Wanted()), StorageTable(), storages).read(blob)
@@ -67,7 +67,7 @@ def plan_pickle(checkpoint: Checkpoint, contents: Contents) -> OutputFile:
 
 
 def _embed(outer: OutputFile, contents: Contents, archive: Archive) -> Node:
-    """It is written at once, to the spool, because its spelling as text depends on its bytes.
+    """Write an embedded archive to the spool now, as its spelling in the pickle needs its bytes.
 
     A pre-1.6 stream becomes a zip, which the same call to `torch.load` reads.
     """

@@ -17,7 +17,7 @@ from .._tables.formats import SAFETENSORS
 from .flat_streams import plan_streams
 from .writer import Contents, Loading, OutputFile, Writer, call, quoted
 
-_READ_WHOLE = 1 << 20  # up to here, that is quicker than safe_open, which imports numpy
+_READ_WHOLE = 1 << 20  # a file this small is read whole, as safe_open would import numpy
 
 
 def _plan(contents: Contents) -> list[OutputFile]:
@@ -47,7 +47,7 @@ def plan_file(tensors: dict[str, Tensor], contents: Contents) -> OutputFile:
 
 
 def _entry(tensor: Tensor, start: int) -> tuple[dict[str, object], int]:
-    """With where its data ends."""
+    """The tensor's entry in the header, and where its data ends."""
     shape, dtype = tensor.shape, tensor.target
     end = start + math.prod(shape) * dtype.size
     if dtype is FLOAT4:  # torch counts the pairs
@@ -57,9 +57,8 @@ def _entry(tensor: Tensor, start: int) -> tuple[dict[str, object], int]:
 
 def _encoded(header: dict[str, object]) -> bytes:
     try:
-        text = json.dumps(
-            header, ensure_ascii=False, separators=(",", ":"), check_circular=False
-        ).encode()
+        encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
+        text = encoder.encode(header).encode()
     except UnicodeError:
         raise ReadError(
             "unsupported", "A tensor's name is not valid Unicode. Write a .pt file instead."

@@ -32,7 +32,7 @@ def _size(node: Node) -> int:
 
 
 def _split(held: dict[str, Node], limit: int | None) -> list[Dict]:
-    """Without a limit, each tensor stays with those that it came with."""
+    """Group the tensors into shards of `limit` bytes, or without one, as the source had them."""
     groups: dict[object, Dict] = defaultdict(Dict)
     room = 0
     for name, node in held.items():
@@ -100,9 +100,8 @@ def _index(shards: Shards | None, groups: list[Dict], files: list[OutputFile]) -
 
 def _snippet(kind: Format, loading: Loading) -> Snippet:
     """For shards that no library claims."""
-    module, writer = (
-        ("safetensors.torch", safetensors) if kind is SAFETENSORS else ("torch", torch_zip)
-    )
+    module = "safetensors.torch" if kind is SAFETENSORS else "torch"
+    writer = safetensors if kind is SAFETENSORS else torch_zip
     start, _, end = loading.names[0].rpartition("-00001-of-")
     pattern = os.path.join(glob.escape(loading.path), f"{glob.escape(start)}-*-of-{end}")
     shards = f"for f in glob.glob({quoted(pattern)})"

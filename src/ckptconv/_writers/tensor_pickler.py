@@ -23,7 +23,7 @@ _PIECE_STEPS, _DIMENSION_STEPS = 20, 4  # the most that the parser charges for e
 
 
 def _geometry(count: int, shape: tuple[int, ...], stride: tuple[int, ...], grad: bool) -> bytes:
-    """From a storage's element count to requires_grad, for a tensor at offset zero."""
+    """The opcodes from a storage's element count to requires_grad, for a tensor at offset zero."""
     sizes = (op.MARK + b"".join(map(integer, values)) + op.TUPLE for values in (shape, stride))
     storage_end = integer(count) + op.TUPLE + op.BINPERSID
     return storage_end + integer(0) + b"".join(sizes) + (op.NEWTRUE if grad else op.NEWFALSE)
@@ -114,9 +114,8 @@ class TensorPickler:
                 args[1], args[6] = dtype, Call(self._name("torch", "device"), Tuple([node.device]))
             return node.func, args
         tensor = _planned(node)
-        args = Tuple(
-            [tensor.output_storage, tensor.output_offset, Tuple(tensor.shape), Tuple(tensor.stride)]
-        )
+        shape, stride = Tuple(tensor.shape), Tuple(tensor.stride)
+        args = Tuple([tensor.output_storage, tensor.output_offset, shape, stride])
         flags = [tensor.requires_grad, tensor.hooks or Call(self._ordered_dict, Tuple())]
         if tensor.quantizer:
             args += [tensor.quantizer, *flags]

@@ -15,11 +15,8 @@ def part_name(part: Part, writer: Writer) -> str:
     weights, is_safetensors = part.weights, writer.format is SAFETENSORS
     if weights is None or weights.is_safetensors == is_safetensors:
         return part.name
-    pieces = (
-        weights.stem_for(is_safetensors),
-        weights.variant,
-        "safetensors" if is_safetensors else "bin",
-    )
+    suffix = "safetensors" if is_safetensors else "bin"
+    pieces = weights.stem_for(is_safetensors), weights.variant, suffix
     return posixpath.join(weights.folder, ".".join(filter(None, pieces)))
 
 

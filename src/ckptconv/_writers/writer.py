@@ -63,7 +63,7 @@ def quoted(text: str) -> str:
 
 
 def call(function: str, *arguments: str, **keywords: str | bool | None) -> str:
-    """As Python. `arguments` are code already, and a keyword that is None is left out."""
+    """A call as Python source. `arguments` are code already, and a None keyword is left out."""
     values = {k: quoted(v) if isinstance(v, str) else v for k, v in keywords.items()}
     named = (f"{key}={value}" for key, value in values.items() if value is not None)
     return f"{function}({', '.join((*arguments, *named))})"

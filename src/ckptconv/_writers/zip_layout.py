@@ -15,6 +15,7 @@ from .._tables import limits
 
 ZIP64_FROM = 0xFFFFFFFF
 _FULL = 0xFFFFFFFF
+_VERSION, _VERSION_64 = 20, 45  # of zip that a reader needs, without and with zip64
 _ALIGNMENT = 64
 _UTF8, _DATE = 0x800, 0x21  # 1980-01-01, so that the bytes do not depend on the clock
 _LOCAL = struct.Struct("<4sHHHHHIIIHH")
@@ -46,7 +47,9 @@ class _Entry(Late):
         self.crc = crc_of(self.data)
         if self.crc is None:
             return None
-        version, size = (45, _FULL) if self.length >= ZIP64_FROM else (20, self.length)
+        version, size = (
+            (_VERSION_64, _FULL) if self.length >= ZIP64_FROM else (_VERSION, self.length)
+        )
         fields = version, _UTF8, 0, 0, _DATE, self.crc, size, size, len(self.name), len(self.extra)
         return _LOCAL.pack(b"PK\x03\x04", *fields) + self.name + self.extra
 
@@ -57,13 +60,12 @@ class _Entry(Late):
 
     def central(self) -> bytes:
         extra = self.central_extra()
-        version = 45 if extra else 20
+        version = _VERSION_64 if extra else _VERSION
         size = self.length if self.length < ZIP64_FROM else _FULL
         offset = self.offset if self.offset < ZIP64_FROM else _FULL
         head = b"PK\x01\x02", version, version, _UTF8, 0, 0, _DATE, self.crc, size, size
-        return (
-            _CENTRAL.pack(*head, len(self.name), len(extra), 0, 0, 0, 0, offset) + self.name + extra
-        )
+        record = _CENTRAL.pack(*head, len(self.name), len(extra), 0, 0, 0, 0, offset)
+        return record + self.name + extra
 
 
 class _Directory(Late):
