@@ -48,7 +48,7 @@ def _reader_for(found: Input) -> Reader:
 
 
 def is_searched(source: Source) -> bool:
-    """Whether it is a folder to look for checkpoints in, and not one source."""
+    """Whether the source is a folder to look for checkpoints in, and not one source."""
     return source.is_folder and _reader_for(source.open(Files())) is unzipped.ANY_FOLDER
 
 

@@ -19,25 +19,13 @@ _BESIDE_DATA_PKL = ("version", ".data/version", "byteorder", "constants.pkl")
 
 
 def members_of(entries: Iterable[Entry], files: Files) -> dict[str, Blob]:
-    return _split(entries, files)[0]
-
-
-def _split(entries: Iterable[Entry], files: Files) -> tuple[dict[str, Blob], list[str]]:
-    """The files, and the names of Finder's litter."""
-    members, litter = {}, []
-    for entry in entries:
-        if entry.kind is not Kind.FILE:
-            continue
-        if entry.is_litter:
-            litter.append(entry.name)
-        else:
-            members[entry.name] = entry.open(files)
-    return members, litter
+    """The files, without Finder's litter."""
+    return {e.name: e.open(files) for e in entries if e.kind is Kind.FILE and not e.is_litter}
 
 
 def read(entries: Iterable[Entry], container: str, context: Context) -> Checkpoint | Model:
     entries = list(entries)
-    members, litter = _split(entries, context.files)
+    members = members_of(entries, context.files)
     first_folder = next(iter(members), "").partition("/")[0] + "/"
     in_first = _under(first_folder, members)
     foreign.refuse_members(members)
@@ -56,7 +44,8 @@ def read(entries: Iterable[Entry], container: str, context: Context) -> Checkpoi
         raise damaged("a member's name leads out of the archive")
     checkpoint = torch_zip.read(inner, context)
     checkpoint.left_out = [name for name in members if not name.startswith(top)]
-    has_strays = checkpoint.left_out or any(not name.startswith(top) for name in litter)
+    outside = (entry for entry in entries if not entry.name.startswith(top))
+    has_strays = len(entries) > len(inner) and any(entry.kind is Kind.FILE for entry in outside)
     if container != "zip":
         checkpoint.wrapping.append(container)
     elif top.count("/") != 1 or has_strays:  # torch wants one folder and nothing else

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _metadata_names(folder: Tree) -> list[str]:
-    """With use_collectives=False, each rank writes its own."""
+    """With use_collectives=False, each rank writes a metadata file of its own."""
     if folder.has_file(".metadata"):
         return [".metadata"]
     names = (entry.name for entry in folder.top() if re.fullmatch(r"__\d+\.metadata", entry.name))

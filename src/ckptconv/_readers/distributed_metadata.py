@@ -12,6 +12,7 @@ from .._errors import ReadError, unsupported
 from .._pickles.nodes import Dict, Global, Node, Tuple, text_of
 from .._tables import limits
 from .._tables.dtypes import BY_GLOBAL, DType
+from .parts import is_bare_name
 
 if TYPE_CHECKING:
     from .._streaming.tiles import Box
@@ -70,9 +71,9 @@ def add_items(items: dict[str, Item], root: Node) -> None:
 
 
 def _item(name: str, node: Node, path: Node) -> Item:
-    steps = (
-        [text_of(s) if type(s) is not int else s for s in path] if isinstance(path, list) else []
-    )
+    steps = []
+    if isinstance(path, list):
+        steps = [step if type(step) is int else text_of(step) for step in path]
     if None in steps or len(steps) > limits.JSON_DEPTH:
         raise invalid(f"{name} has no valid place in the state dict")
     item = Item([step for step in steps if step is not None] or [name], None, ())
@@ -80,11 +81,10 @@ def _item(name: str, node: Node, path: Node) -> Item:
         return item
     held = members(node)
     properties = state_of(held.get("properties"))
-    dtype = (
-        properties[0]
-        if type(properties) is Tuple and properties
-        else members(held.get("properties")).get("dtype")
-    )
+    if type(properties) is Tuple and properties:
+        dtype = properties[0]
+    else:
+        dtype = members(held.get("properties")).get("dtype")
     item.dtype = BY_GLOBAL.get(dtype.full) if type(dtype) is Global else None
     if item.dtype is None or item.dtype.kind == "quantized":
         raise unsupported(f"the tensor {name} has a dtype that cannot be joined")
@@ -93,9 +93,11 @@ def _item(name: str, node: Node, path: Node) -> Item:
 
 
 def _boxes(name: str, chunks: Node, shape: tuple[int, ...]) -> list[Box]:
-    """Those that are not empty."""
+    """Where in the tensor each piece lies. Empty pieces are left out."""
+    if type(chunks) is not list:
+        return []
     boxes = []
-    for chunk in map(members, chunks if type(chunks) is list else ()):
+    for chunk in map(members, chunks):
         corner, lengths = dimensions(chunk.get("offsets")), dimensions(chunk.get("sizes"))
         if not len(corner) == len(lengths) == len(shape):
             raise invalid(f"a piece of {name} has another number of dimensions")
@@ -107,21 +109,12 @@ def _boxes(name: str, chunks: Node, shape: tuple[int, ...]) -> list[Box]:
 def _places(stored: Dict) -> dict[tuple[str, tuple[int, ...]], Place]:
     places = {}
     for key, value in zip(map(members, stored[::2]), map(members, stored[1::2]), strict=True):
-        name, corner, file = (
-            text_of(key.get("fqn")),
-            key.get("offset"),
-            text_of(value.get("relative_path")),
-        )
+        name, corner = text_of(key.get("fqn")), key.get("offset")
+        file = text_of(value.get("relative_path"))
         offset, length = value.get("offset"), value.get("length")
         if name is None or file is None or type(offset) is not int or type(length) is not int:
             raise invalid("its .metadata gives a piece no valid place")
-        if (
-            offset < 0
-            or length < 0
-            or not file.isprintable()
-            or not file.strip(".")
-            or set(file) & set("/\\:")
-        ):
+        if offset < 0 or length < 0 or not is_bare_name(file):
             raise invalid(f"a piece of {name} lies outside its folder or its file")
         if value.get("transform_descriptors"):
             raise ReadError(

@@ -23,6 +23,7 @@ from .distributed_metadata import Item, Place, add_items, check_cover, invalid
 from .parts import naming
 
 _Branch = dict[str | int, Node]
+_SAFETENSORS_AT_4 = b"\0\0\0\0{"  # the high half of the header's length, and its first byte
 
 
 def join(folder: Tree, metadata_names: list[str], context: Context) -> Checkpoint:
@@ -105,7 +106,7 @@ class _Pieces:
         """A piece is a whole torch.save, or one tensor of the safetensors that start there."""
         context = self._context._replace(budget=limits.Budget())
         with naming(f"The piece of {name} in {place.file}"):
-            if self.file(place.file).read(place.offset + 4, 5) == b"\0\0\0\0{":
+            if self.file(place.file).read(place.offset + 4, 5) == _SAFETENSORS_AT_4:
                 tensor = self._safetensors(place.file, place.offset).get(name)
             else:
                 tensor = tensor_in(context.open_nested(self._bytes(name, place)).root)

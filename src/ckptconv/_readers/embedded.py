@@ -22,7 +22,7 @@ _TENSOR_MODULES = (b"torch._utils", b"torch.storage")
 
 
 def open_embedded(checkpoint: Checkpoint, context: Context) -> Inventory:
-    """Put an Archive in place of each one, and return the inventory of the result.
+    """Put an Archive in place of each embedded checkpoint, and return the new inventory.
 
     One in a slot that cannot be assigned, such as a call's function, stays as bytes.
     """
@@ -54,9 +54,8 @@ class _Opener:
             if id(node) not in self._tried:
                 self._tried[id(node)] = node, (new := self._open(site))
                 if new is not None:
-                    found[site.path if site.path not in found else f"{site.path}#{len(found)}"] = (
-                        new
-                    )
+                    path = f"{site.path}#{len(found)}" if site.path in found else site.path
+                    found[path] = new
             if (archive := self._tried[id(node)][1]) is not None:
                 site.holder[site.at] = archive
                 if node is self._checkpoint.root:
@@ -86,7 +85,7 @@ class _Opener:
 
 
 def _is_torchs(blob: Blob) -> bool:
-    """Any other zip or pickle is only data."""
+    """Whether torch seems to have written these bytes. Any other zip or pickle is only data."""
     if blob.read(0, 4) != MAGIC:
         return blob.contains(b"torch")
     ends = blob.read(0, 4096) + blob.read(max(blob.size - 4096, 0), 4096)

@@ -14,7 +14,7 @@ from .._trees.tree import Entry, Kind, Tree
 
 
 def list_folder(tree: Tree) -> tuple[dict[str, Entry], list[str]]:
-    """Its files and links, and the names of what is no part of a model."""
+    """A folder's files and links, and the names of what is no part of a model."""
 
     def belongs(name: str) -> bool:
         is_environment = tree.get(f"{name}/pyvenv.cfg") is not None
@@ -25,7 +25,8 @@ def list_folder(tree: Tree) -> tuple[dict[str, Entry], list[str]]:
     files, others = {}, []
     for entry in listed:
         if entry.kind is Kind.FOLDER and entry.link is None:
-            others += [] if entry.name in filled else [f"{entry.name}/"]
+            if entry.name not in filled:
+                others.append(f"{entry.name}/")
         elif entry.is_finder_file or re.fullmatch(libraries.NOT_THE_MODEL, entry.name):
             others.append(entry.name)
         else:
@@ -34,7 +35,7 @@ def list_folder(tree: Tree) -> tuple[dict[str, Entry], list[str]]:
 
 
 def enter_links(files: dict[str, Entry], top: Path | None, parts: Collection[str]) -> None:
-    """Those to a folder inside the model, and those that stand for one of its `parts`."""
+    """Replace each link to a folder with its files, if that is in the model or one of `parts`."""
     for name, entry in list(files.items()):
         link = entry.link
         if entry.kind is not Kind.FOLDER or link is None or top is None:
@@ -53,7 +54,7 @@ def _is_loop(entry: Entry) -> bool:
 
 
 def names_behind(entry: Entry) -> list[str]:
-    """Its own, or for a link to a folder that may be a part of the model, those at its top."""
+    """The entry's name, or for a link to a folder that the model may need, the names in that."""
     if entry.kind is not Kind.FOLDER or entry.link is None:
         return [entry.name]
     is_spare = re.search(libraries.NOT_NEEDED_FOLDERS, entry.base_name) or _is_loop(entry)

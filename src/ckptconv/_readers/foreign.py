@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import pickle
 import re
 from collections.abc import Collection
 from typing import NoReturn
@@ -60,20 +62,20 @@ _KINDS = {
     ),
     "unknown": ("in no format that ckptconv knows", "Check where it came from, or get it again."),
 }
+_ZLIB_HEADS = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 _MAGIC = {
     b"GGUF": "gguf",
     b"\x89HDF": "keras",
     b"\x93NUMPY": "numpy",
-    **dict.fromkeys(
-        (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda", b"ZF0x", b"]\0\0"), "joblib"
-    ),
-    **dict.fromkeys(
-        (b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"Rar!", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18"),
-        "compressed",
-    ),
+    **dict.fromkeys(_ZLIB_HEADS, "joblib"),
+    b"ZF0x": "joblib",
+    b"]\0\0": "joblib",  # LZMA
+    **dict.fromkeys((b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"Rar!"), "compressed"),
+    b"\x28\xb5\x2f\xfd": "compressed",  # Zstandard
+    b"\x04\x22\x4d\x18": "compressed",  # LZ4
 }
 _PATTERNS = {
-    rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": "onnx",
+    rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": "onnx",  # its version, then a field
     rb"[\x03\x04]\0\0\0\x01\0\0\0|[34]\n1\n\d+\n": "lua",  # its first table or object
 }
 _MEMBERS = {
@@ -95,7 +97,7 @@ def refusal(kind: str) -> ReadError:
 
 def refusal_by_head(head: bytes) -> ReadError | None:
     """For a file that its first bytes give away."""
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    text = head.removeprefix(codecs.BOM_UTF8).lstrip().lower()
     if not head:
         return refusal("empty")
     if len(head) >= 64 and not any(head):
@@ -143,13 +145,13 @@ def refuse_pickle(names: Collection[str]) -> None:
 def is_joblib(blob: Blob) -> bool:
     """For a pickle that does not parse: joblib breaks it up with raw arrays, anywhere in it."""
     head = blob.read(0, 16)
-    if not head.startswith(b"\x80") or b"\x8a\x0a\x6c\xfc" in head:  # torch's own magic number
+    if not head.startswith(pickle.PROTO) or b"\x8a\x0a\x6c\xfc" in head:  # torch's own magic number
         return False
     return blob.contains(b"joblib.numpy_pickle")
 
 
 def _is_distributed(found: Input) -> bool:
-    """Its .metadata is hidden, so a copy may well lack it."""
+    """By the .distcp files alone: .metadata is hidden, so a copy may well lack it."""
     names = [entry.name for entry in found.folder.top()] if found.folder else [found.name]
     return any(name.endswith(".distcp") for name in names)
 

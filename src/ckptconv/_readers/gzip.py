@@ -12,6 +12,8 @@ from .._trees.source import Input
 from . import archive, safetensors, tar
 from .reader import Reader
 
+_SNIFFED_BYTES = 1 << 14
+
 
 def _read(found: Input, context: Context) -> Checkpoint | Model:
     unpack = found.gunzipped.take if found.gunzipped else gunzip
@@ -27,7 +29,7 @@ def _read(found: Input, context: Context) -> Checkpoint | Model:
 
 
 def _sniff(found: Input, files: Files) -> Format | None:
-    start = Input(head=gunzip_head(found.blob.read(0, 1 << 14)))
+    start = Input(head=gunzip_head(found.blob.read(0, _SNIFFED_BYTES)))
     if tar.READER.matches(start) and found.gunzipped:  # a tar lists its members only as it goes
         return tar.sniff(Input.of(found.gunzipped.keep(found.blob)), files)
     return SAFETENSORS if safetensors.READER.matches(start) else None

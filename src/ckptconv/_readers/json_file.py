@@ -56,11 +56,15 @@ def _parsed(blob: Blob, name: str, limit: int) -> Any:
         raise ReadError(
             "damaged", f"{name} is not valid JSON ({error}). Correct it, or download it again."
         ) from None
-    level: list[Any] = [value] if isinstance(value, dict | list) else []
-    levels = limits.JSON_DEPTH if containers > limits.JSON_DEPTH else 0
-    for _ in range(levels):  # json writes less deep than it reads
-        contents = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for items in contents for item in items if isinstance(item, dict | list)]
-    if levels and level:
+    if containers > limits.JSON_DEPTH and _nests_too_deep(value):
         raise limits.exceeded(f"{name} nests more than {limits.JSON_DEPTH} levels deep")
     return value
+
+
+def _nests_too_deep(value: Any) -> bool:
+    """The json module can read deeper values than it can write again."""
+    level: list[Any] = [value] if isinstance(value, dict | list) else []
+    for _ in range(limits.JSON_DEPTH):
+        contents = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in contents for item in items if isinstance(item, dict | list)]
+    return bool(level)

@@ -28,7 +28,7 @@ class Copy(NamedTuple):
 
 
 def has_library_stem(name: str) -> bool:
-    """Whether it is named as weights, a shard of them or their index."""
+    """Whether a file is named as weights, a shard of them or their index."""
     base = posixpath.basename(name)
     stem = base.partition(".")[0].partition("-")[0]
     is_known = stem in libraries.STEMS or stem in libraries.STEMS.values()
@@ -36,7 +36,7 @@ def has_library_stem(name: str) -> bool:
 
 
 def is_copy_of_weights(name: str) -> bool:
-    """Stricter: `model-extra.safetensors` and `model.safetensors.sha256` are other things."""
+    """Whether a file is a library's weights, a shard or an index, and not `model-extra.bin`."""
     whole = re.sub(r"-\d+-of-\d+(?=\.\w+$)", "", name)
     return has_library_stem(name) and WeightsName.of(whole) is not None
 
@@ -75,12 +75,12 @@ def for_other_runtimes(names: Collection[str], folders: Collection[str]) -> set[
 
 
 def is_named_as_a_copy(name: str) -> bool:
-    """Of a model's main weights."""
+    """Whether the name alone shows that a file is another copy of the main weights."""
     return re.fullmatch(libraries.OTHER_COPIES, name) is not None
 
 
 def may_be_a_copy(name: str, in_pipeline: bool) -> bool:
-    """By its place: among the originals, or at the top of a pipeline, as all of it in one file."""
+    """Whether a file seems to repeat the weights: by name, in `original/` or atop a pipeline."""
     in_one_file = in_pipeline and "/" not in name and name.endswith((".ckpt", ".safetensors"))
     is_placed_so = in_one_file or name.partition("/")[0] in libraries.NEVER_LOADED
     is_another = re.search(libraries.SECOND_NETWORK, posixpath.basename(name))
@@ -96,22 +96,32 @@ def is_needed(name: str) -> bool:
 
 
 def configs_beside(source: Source, files: Files) -> list[Entry]:
-    """Those that say how a single file is quantized, if it has a library's name for weights."""
-    is_named = has_library_stem(source.name) or re.match(
-        rf"({libraries.OTHER_STEMS})[.-]", source.name
-    )
-    found = (source.beside(name, files) for name in libraries.QUANTIZATION_CONFIGS if is_named)
+    """The configs that say how a single file is quantized, if it is named as weights."""
+    has_other_stem = re.match(rf"({libraries.OTHER_STEMS})[.-]", source.name)
+    if not has_library_stem(source.name) and not has_other_stem:
+        return []
+    found = (source.beside(name, files) for name in libraries.QUANTIZATION_CONFIGS)
     return [entry for entry in found if entry is not None and entry.kind is Kind.FILE]
 
 
 def named_folders(pipeline: Any, modules: Any, names: Collection[str]) -> dict[str, bool]:
-    """Those that model_index.json or modules.json name, and whether each should hold weights."""
+    """The folders in model_index.json and modules.json, and whether each should hold weights."""
+    found = _pipeline_folders(pipeline, names) if isinstance(pipeline, dict) else {}
+    return found | _module_folders(modules) if isinstance(modules, list) else found
+
+
+def _pipeline_folders(pipeline: dict[str, Any], names: Collection[str]) -> dict[str, bool]:
     found = {}
-    for folder, kind in pipeline.items() if isinstance(pipeline, dict) else ():
+    for folder, kind in pipeline.items():
         if isinstance(kind, list) and len(kind) == 2 and isinstance(kind[1], str):
             is_model = bool(re.search("Model|Autoencoder|Checker", kind[1]))
             found[folder] = is_model or f"{folder}/{libraries.CONFIG}" in names
-    for module in modules if isinstance(modules, list) else ():
+    return found
+
+
+def _module_folders(modules: list[Any]) -> dict[str, bool]:
+    found = {}
+    for module in modules:
         if isinstance(module, dict) and isinstance(module.get("path"), str):
             kind = str(module.get("type"))
             if not kind.endswith("Normalize"):  # which has no files
@@ -142,7 +152,8 @@ def sets_of_weights(
     found = [Copy(n, w) for n in names if (w := WeightsName.of(n)) and w.folder in folders]
     known = [copy for copy in found if copy.weights.family in libraries.STEMS]
     if index is not None:
-        odd = WeightsName("", index.split(".index.")[0].rsplit(".", 1)[0], "", False, True)
+        stem = index.split(".index.")[0].rsplit(".", 1)[0]
+        odd = WeightsName("", stem, "", is_safetensors=False, is_index=True)
         known = [Copy(index, WeightsName.of(index) or odd), *(c for c in known if c.weights.folder)]
     elif not any(copy.weights.folder == "" for copy in known):
         known += [copy for copy in found if copy.weights.folder == ""][:1]

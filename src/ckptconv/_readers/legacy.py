@@ -6,11 +6,13 @@ element count and its bytes, always little-endian.
 
 from __future__ import annotations
 
+from pickle import PROTO
+
 from .._checkpoint.checkpoint import CPU_IS_MEANT, TRAILING_BYTES, Checkpoint
 from .._checkpoint.dialect import Context, TorchDialect
 from .._errors import ReadError, damaged, truncated
 from .._pickles.emitter import POP, text
-from .._pickles.nodes import Node, Tuple, text_of
+from .._pickles.nodes import Node, Pickle, Tuple, text_of
 from .._streaming.blobs import NO_DATA, Blob
 from .._streaming.inflate import GZIP_MAGIC
 from .._tables.formats import LEGACY, PICKLE, Format
@@ -22,6 +24,8 @@ from .storage_ids import StorageTable, as_tuple, key_of, window
 
 MAGIC = 0x1950A86A20F9469CFC6C
 VERSION = 1001
+_MAGIC_AS_TEXT = b"L%d" % MAGIC  # below protocol 2
+_COUNT_BYTES = 8
 CPU_MARK = text(CPU_IS_MEANT) + POP  # a plain pickle has no members, so this follows its protocol
 
 
@@ -29,7 +33,7 @@ def _read(found: Input, context: Context) -> Checkpoint:
     head = found.head
     if zip.MAGIC.startswith(head) or GZIP_MAGIC.startswith(head):
         raise truncated("in its first bytes")
-    if head[0] == 0x80 or b"torch" in head:
+    if head.startswith(PROTO) or b"torch" in head:
         found.blob.fetch("it is in an old format with no table of contents")
     try:
         return _read_pickles(found.blob, context)
@@ -39,7 +43,7 @@ def _read(found: Input, context: Context) -> Checkpoint:
         if foreign.is_joblib(found.blob):
             raise foreign.refusal("joblib") from None
         # Below protocol 2 a pickle has no signature, so any text can start like one.
-        if head[0] == 0x80 or b"ctorch" in head or head.startswith(b"L11954703"):
+        if head.startswith((PROTO, _MAGIC_AS_TEXT[:9])) or b"ctorch" in head:
             raise
         raise foreign.unrecognised(head) from None
 
@@ -48,15 +52,7 @@ def _read_pickles(blob: Blob, context: Context) -> Checkpoint:
     plain = TorchDialect(context)
     first = plain.read(blob)
     if type(first.root) is not int or first.root != MAGIC:
-        foreign.refuse_pickle(first.names)
-        if not blob.after(first.end).is_padding():
-            raise ReadError(
-                "unsupported",
-                "More data follows the pickle, as when several objects are dumped into one file. "
-                "ckptconv would lose it. Save each object to a file of its own.",
-            )
-        is_marked = blob.read(2, len(CPU_MARK)) == CPU_MARK
-        return Checkpoint(PICKLE, {"data": first}, {CPU_IS_MEANT: NO_DATA} if is_marked else {})
+        return _plain_pickle(blob, first)
 
     version = plain.read(blob, first.end)
     if type(version.root) is not int or version.root != VERSION:
@@ -69,23 +65,43 @@ def _read_pickles(blob: Blob, context: Context) -> Checkpoint:
     if type(keys.root) is not list:
         raise damaged("its list of storages is not valid")
 
+    end = _place_storages(blob, keys, table)
+    checkpoint = Checkpoint(LEGACY, {"data": pickle})
+    if not blob.after(end).is_padding():
+        checkpoint.remarks.append(TRAILING_BYTES)
+    return checkpoint
+
+
+def _plain_pickle(blob: Blob, pickle: Pickle) -> Checkpoint:
+    foreign.refuse_pickle(pickle.names)
+    if not blob.after(pickle.end).is_padding():
+        raise ReadError(
+            "unsupported",
+            "More data follows the pickle, as when several objects are dumped into one file. "
+            "ckptconv would lose it. Save each object to a file of its own.",
+        )
+    is_marked = blob.read(2, len(CPU_MARK)) == CPU_MARK
+    return Checkpoint(PICKLE, {"data": pickle}, {CPU_IS_MEANT: NO_DATA} if is_marked else {})
+
+
+def _place_storages(blob: Blob, keys: Pickle, table: StorageTable) -> int:
+    """Give each storage its bytes, which follow the list of keys. Returns where they end."""
     at, waiting = keys.end, table.storages
     for key in map(key_of, keys.root):
         storage = waiting.pop(key, None)
         if storage is None:
             raise damaged(f"the storage {key} is listed twice, or is never used")
-        if at + 8 + storage.size > blob.size:
+        start = at + _COUNT_BYTES
+        if start + storage.size > blob.size:
             raise truncated("inside its tensor data")
-        if int.from_bytes(blob.read(at, 8), "little") * storage.dtype.size != storage.size:
+        elements = int.from_bytes(blob.read(at, _COUNT_BYTES), "little")
+        if elements * storage.dtype.size != storage.size:
             raise damaged(f"the storage {key} is not the size that its tensors expect")
-        storage.blob = blob.slice(at + 8, storage.size)
-        at += 8 + storage.size
+        storage.blob = blob.slice(start, storage.size)
+        at = start + storage.size
     if waiting:
         raise damaged(f"the storage {next(iter(waiting))} is missing")
-    checkpoint = Checkpoint(LEGACY, {"data": pickle})
-    if not blob.after(at).is_padding():
-        checkpoint.remarks.append(TRAILING_BYTES)
-    return checkpoint
+    return at
 
 
 def _resolve(identifier: Node, table: StorageTable) -> Node:
@@ -103,7 +119,7 @@ def _resolve(identifier: Node, table: StorageTable) -> Node:
 
 
 def _sniff(found: Input, _: object) -> Format:
-    spellings = (MAGIC.to_bytes(10, "little"), b"L%d" % MAGIC)
+    spellings = (MAGIC.to_bytes(10, "little"), _MAGIC_AS_TEXT)
     return LEGACY if any(spelling in found.head[:32] for spelling in spellings) else PICKLE
 
 

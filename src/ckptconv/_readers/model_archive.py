@@ -49,7 +49,8 @@ def _add(model: Model, entry: Entry, blob: Blob, context: Context) -> None:
 
 
 def _is_zip_link(entry: Entry) -> bool:
-    return stat.S_ISLNK(getattr(entry.header, "external_attr", 0) >> 16)
+    unix_mode = getattr(entry.header, "external_attr", 0) >> 16
+    return stat.S_ISLNK(unix_mode)
 
 
 def _only_stand_ins(model: Model, entries: list[Entry]) -> Iterator[Remark]:

@@ -22,7 +22,7 @@ from .json_file import json_or_none, object_or_empty, read_json
 from .layout import Copy
 from .reader import Reader
 
-_SMALL = 100_000_000
+_SMALL_BYTES = 100_000_000
 _CONFIG_KEYS = ("model_type", "architectures", "architecture", "_class_name", "peft_type")
 
 
@@ -59,12 +59,11 @@ class _Folder:
         self._tree = tree
         self._context = context
         self._model = Model(_sniff(found), [], is_whole=context.wanted.whole is not False)
-        # The rest are those whose fate is not yet settled.
+        # `_rest` has the files that are not yet converted, copied or left out.
         self._rest, self._model.left_out = folder_listing.list_folder(tree)
-        pipeline, modules = map(self._peek, (libraries.PIPELINE, libraries.MODULES))
-        self._named = layout.named_folders(
-            json_or_none(pipeline), json_or_none(modules), self._rest
-        )
+        pipeline = json_or_none(self._peek(libraries.PIPELINE))
+        modules = json_or_none(self._peek(libraries.MODULES))
+        self._named = layout.named_folders(pipeline, modules, self._rest)
         folder_listing.enter_links(self._rest, found.real, self._named)
         self._implied: dict[str, list[str]] = {}
         self._loaded = layout.loaded_folders(self._rest, self._named)
@@ -82,7 +81,8 @@ class _Folder:
         self._leave_out(layout.for_other_runtimes(self._rest, folders))
         if not model.is_whole:
             return self._read_main_weights(sets)
-        self._fetch_small_files()
+        if self._context.files.wants_data:
+            self._fetch_small_files()
         for copies in sets:
             self._add_weights(copies)
         self._leave_out_other_copies()
@@ -105,17 +105,16 @@ class _Folder:
         sets = layout.sets_of_weights(names, self._loaded, self._found.name or None)
         own = object_or_empty(self._peek(libraries.CONFIG)).get("transformers_weights")
         if isinstance(own, str) and own in self._rest and "/" not in own and not self._found.name:
-            weights = WeightsName.of(own) or WeightsName(
-                "", own.rpartition(".")[0], "", True, False
-            )
+            odd = WeightsName("", own.rpartition(".")[0], "", is_safetensors=True, is_index=False)
+            weights = WeightsName.of(own) or odd
             sets = [[Copy(own, weights)], *(s for s in sets if own not in dict(s))]
         variant = self._context.wanted.variant
         return layout.keep_variant(sets, variant) if variant else sets
 
     def _fetch_small_files(self) -> None:
         """Before the weights, so that a cache that has those has the rest too."""
-        for name, entry in self._rest.items() if self._context.files.wants_data else ():
-            is_small = isinstance(entry.content, Blob) and entry.content.size < _SMALL
+        for name, entry in self._rest.items():
+            is_small = isinstance(entry.content, Blob) and entry.content.size < _SMALL_BYTES
             if is_small and not parts.is_named_as_checkpoint(name):
                 entry.open(self._context.files).fetch()
 
@@ -154,7 +153,8 @@ class _Folder:
     def _read_best(self, copies: list[Copy]) -> Part:
         (name, weights), others = copies[0], copies[1:]
         if name in self._implied:
-            self._model.supplied += [name] if self._model.is_whole else []
+            if self._model.is_whole:
+                self._model.supplied.append(name)
             return self._read_shards(copies[0], {"weight_map": {}}, self._implied[name])
         entry = self._rest.get(name) or self._tree.get(name)
         assert entry is not None

@@ -12,14 +12,13 @@ from . import archive
 from .reader import Reader
 
 _SEARCHED = 1 << 16
+_PICKLE_STARTS = (pickle.PROTO, b"L119547")  # the second is torch's magic number, below protocol 2
 _FIRST_MEMBER = rb"PK\x03\x04.{26}[^/\0]{1,255}/(data\.pkl|data/|code/|extra/|version|\.)"
 
 
 def _start(found: Input) -> int:
-    """0 if there is none. A pickle may hold an archive as bytes, and is not one itself."""
-    if found.head.startswith(
-        (pickle.PROTO, b"L119547")
-    ):  # the second is torch's, before protocol 2
+    """Where the archive begins, or 0 if there is none. One that a pickle holds does not count."""
+    if found.head.startswith(_PICKLE_STARTS):
         return 0
     start = found.blob.read(0, _SEARCHED)
     match = re.search(_FIRST_MEMBER, start, re.DOTALL)

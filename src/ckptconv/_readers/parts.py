@@ -32,7 +32,7 @@ def naming(name: str) -> Iterator[None]:
 
 
 def read_part(blob: Blob, name: str, context: Context, weights: WeightsName | None = None) -> Part:
-    """Each has the limits to itself, and a whole model may have several times those."""
+    """Each part has the limits to itself, and a whole model may have several times those."""
     budget = limits.Budget()
     with naming(name):
         checkpoint = context._replace(budget=budget).open_nested(blob)
@@ -45,16 +45,20 @@ def is_named_as_checkpoint(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES) and not libraries.is_vocabulary(name)
 
 
+def is_bare_name(name: str) -> bool:
+    """Whether a name from an index can only be that of a file in the index's own folder."""
+    return name.isprintable() and bool(name.strip(".")) and set(name).isdisjoint("/\\:")
+
+
 def is_packed(name: str) -> bool:
-    """Whether it is named as an archive, or as a compressed checkpoint."""
+    """Whether a file is named as an archive, or as a compressed checkpoint."""
     inner = name.lower().removesuffix(".gz")
-    return bool(libraries.archive_suffix(name)) or (
-        inner != name.lower() and inner.endswith(_SUFFIXES)
-    )
+    is_gzipped_checkpoint = inner != name.lower() and inner.endswith(_SUFFIXES)
+    return is_gzipped_checkpoint or bool(libraries.archive_suffix(name))
 
 
 def is_pointer(blob: Blob) -> bool:
-    """Whether it is what Git LFS leaves in the place of a file that was not fetched."""
+    """Whether a file is what Git LFS leaves in the place of a file that was not fetched."""
     return blob.size < 1024 and not blob.is_far and blob.read(0, 64).startswith(_POINTER)
 
 
@@ -63,7 +67,7 @@ def starts_as_checkpoint(blob: Blob) -> bool:
 
 
 def add_file(model: Model, name: str, blob: Blob, context: Context) -> None:
-    """As a part if it is a checkpoint, and otherwise to be copied."""
+    """Add a checkpoint as a part, and any other file as one to copy."""
     is_likely = is_named_as_checkpoint(name) or (not blob.is_far and starts_as_checkpoint(blob))
     part = _part_or_none(blob, name, context) if is_likely else None
     if part is not None and not {"zip", "tar", "gzip"} & set(part.checkpoint.wrapping):
@@ -79,9 +83,8 @@ def _part_or_none(blob: Blob, name: str, context: Context) -> Part | None:
     try:
         return read_part(blob, name, context)
     except ReadError as error:
-        is_sure = is_named_as_checkpoint(name) and not name.lower().endswith(
-            libraries.VAGUE_SUFFIXES
-        )
+        is_vague = name.lower().endswith(libraries.VAGUE_SUFFIXES)
+        is_sure = is_named_as_checkpoint(name) and not is_vague
         if is_sure or is_pointer(blob) or error.code not in UNREADABLE:
             raise
         head = blob.read(0, 4096)

@@ -20,5 +20,5 @@ class Reader(NamedTuple):
     read: Callable[[Input, Context], Checkpoint | Model]
     # For naming the output before anything is parsed. Without it, the output is a .pt file.
     sniff: Callable[[Input, Files], Format | None] | None = None
-    # Those that mean this format alone. A folder search takes them, and no output is given one.
+    # Suffixes that mean this format alone. A folder search takes them, and no output gets one.
     suffixes: tuple[str, ...] = ()

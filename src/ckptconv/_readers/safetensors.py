@@ -24,6 +24,7 @@ _STRAY_BYTES = 256  # too few for any file of torch.save that holds a tensor
 
 
 def _matches(found: Input) -> bool:
+    """The header's length, in eight bytes of which the high four are zero, and then JSON."""
     head = found.head
     return head[4:8] == bytes(4) and any(head[:4]) and head[8:].lstrip()[:1] in (b"{", b"")
 
@@ -54,7 +55,7 @@ def has_too_many_entries(header: bytes) -> bool:
 
 
 def _read_header(blob: Blob) -> tuple[dict[str, Any], int, int]:
-    """With where the tensors' data starts and ends."""
+    """The header, and where the tensors' data starts and ends."""
     start = 8 + int.from_bytes(blob.read(0, 8), "little")
     if start > blob.size:
         raise truncated("inside its safetensors header")

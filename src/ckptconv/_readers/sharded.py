@@ -17,7 +17,7 @@ from .._tables import limits
 from .._tables.formats import SAFETENSORS, ZIP
 from .._trees.tree import Tree
 from .layout import has_library_stem
-from .parts import read_part
+from .parts import is_bare_name, read_part
 
 
 def _invalid(what: str) -> ReadError:
@@ -25,7 +25,7 @@ def _invalid(what: str) -> ReadError:
 
 
 def shard_names(index: dict[str, Any], name: str) -> list[str]:
-    """From the top of the model, as `name` is."""
+    """The files that the index `name` lists, as paths from the top of the model."""
     weight_map = index.get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise _invalid(f"{name} has no weight_map")
@@ -34,7 +34,7 @@ def shard_names(index: dict[str, Any], name: str) -> list[str]:
             raise _invalid(f"{name} gives no file name for {key}")
     shards = sorted(set(weight_map.values()))
     for shard in shards:
-        if not shard.isprintable() or not shard.strip(".") or set(shard) & set("/\\:"):
+        if not is_bare_name(shard):
             raise _invalid(f"{name} names a shard outside its own folder")
     return [posixpath.join(posixpath.dirname(name), shard) for shard in shards]
 
@@ -89,7 +89,7 @@ def _check_index_fits(tree: Tree, index_name: str, names: list[str]) -> None:
 def _add_shard(
     whole: Checkpoint, shards: Shards, tree: Tree, name: str, context: Context
 ) -> dict[str, Node]:
-    """Returns what it holds. The rest of its graph is let go."""
+    """Merge a shard's entries into `whole`, and return them. The rest of its graph is let go."""
     if (entry := tree.get(name)) is None:
         raise _invalid(f"the shard {name} is missing")
     shard = read_part(entry.open(context.files), name, context).checkpoint

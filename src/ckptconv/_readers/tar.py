@@ -11,6 +11,8 @@ from .._trees.source import Input
 from . import archive
 from .reader import Reader
 
+_MAGIC, _MAGIC_AT = b"ustar", 257
+
 
 def _read(found: Input, context: Context) -> Checkpoint | Model:
     from .._trees.tar import read_tar  # tarfile is slow to import, and seldom needed
@@ -33,4 +35,4 @@ def sniff(found: Input, files: Files) -> Format | None:
     return kind._replace(flag=None) if kind else None
 
 
-READER = Reader(lambda found: found.head[257:262] == b"ustar", _read, sniff)
+READER = Reader(lambda found: found.head.startswith(_MAGIC, _MAGIC_AT), _read, sniff)

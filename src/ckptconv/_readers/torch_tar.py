@@ -59,30 +59,27 @@ def _empty(cls: Node) -> Tensor:
     return Tensor(Storage(BY_TENSOR_TYPE[cls.name], 0, location), 0, (0,), (1,))
 
 
-def read(members: dict[str, Blob], context: Context) -> Checkpoint:
-    objects: dict[str, Node] = {}
-    names: set[str] = set()
+def _find(objects: dict[str, Node], key: Node, *kinds: type) -> Node:
+    if type(objects.get(key_of(key))) not in kinds:
+        raise damaged(f"the storage or tensor {key_of(key)} is missing")
+    return objects[key_of(key)]
 
-    def find(key: Node, kinds: tuple[type, ...] = (Storage, Tensor)) -> Node:
-        if type(objects.get(key_of(key))) not in kinds:
-            raise damaged(f"the storage or tensor {key_of(key)} is missing")
-        return objects[key_of(key)]
 
-    def resolve(identifier: Node) -> Node:  # a tuple is a class with its source code
-        return identifier[0] if type(identifier) is Tuple and identifier else find(identifier)
-
-    cursor = _Cursor(members["storages"], TorchDialect(context), names)
+def _add_storages(objects: dict[str, Node], cursor: _Cursor) -> None:
     for _ in range(count(cursor.value())):
         key, location, cls = _row(cursor.value(), 3)
         dtype = storage_type(cls)[0]
         size = count(cursor.numbers("<q")[0]) * dtype.size
         objects[key_of(key)] = Storage(dtype, size, text_of(location) or "cpu", cursor.take(size))
     views = cursor.value()
-    for view in views if type(views) is list else [None]:
+    if type(views) is not list:
+        raise damaged("a record in the tar archive is not valid")
+    for view in views:
         key, base, offset, size = _row(view, 4)
-        objects[key_of(key)] = window(find(base, (Storage,)), offset, size)
+        objects[key_of(key)] = window(_find(objects, base, Storage), offset, size)
 
-    cursor = _Cursor(members["tensors"], TorchDialect(context), names)
+
+def _add_tensors(objects: dict[str, Node], cursor: _Cursor) -> None:
     for _ in range(count(cursor.value())):
         key, storage, cls = _row(cursor.value(), 3)
         rank = cursor.numbers("<i4x")[0]
@@ -93,7 +90,19 @@ def read(members: dict[str, Blob], context: Context) -> Checkpoint:
         if storage is None:
             objects[key_of(key)] = _empty(cls)
         else:
-            objects[key_of(key)] = Tensor(find(storage, (Storage,)), offset, shape, stride)
+            objects[key_of(key)] = Tensor(_find(objects, storage, Storage), offset, shape, stride)
+
+
+def read(members: dict[str, Blob], context: Context) -> Checkpoint:
+    objects: dict[str, Node] = {}
+    names: set[str] = set()
+    _add_storages(objects, _Cursor(members["storages"], TorchDialect(context), names))
+    _add_tensors(objects, _Cursor(members["tensors"], TorchDialect(context), names))
+
+    def resolve(identifier: Node) -> Node:
+        if type(identifier) is Tuple and identifier:  # a class with its source code
+            return identifier[0]
+        return _find(objects, identifier, Storage, Tensor)
 
     pickle = TorchDialect(context, resolve).read(members["pickle"])
     pickle.names |= names

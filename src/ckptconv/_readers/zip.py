@@ -12,7 +12,8 @@ from .._trees.zip import MAGIC, read_zip
 from . import archive
 from .reader import Reader
 
-_EMPTY = b"PK\x05\x06"
+_EMPTY = b"PK\x05\x06"  # the end record, with nothing before it
+_NAME_SIZE, _NAME_AT = slice(26, 28), 30  # in a member's header
 
 
 def _read(found: Input, context: Context) -> Checkpoint | Model:
@@ -22,8 +23,8 @@ def _read(found: Input, context: Context) -> Checkpoint | Model:
 
 
 def _sniff(found: Input, files: Files) -> Format | None:
-    first_name = found.head[: 30 + int.from_bytes(found.head[26:28], "little")]
-    if first_name.endswith(b"/data.pkl"):
+    name_end = _NAME_AT + int.from_bytes(found.head[_NAME_SIZE], "little")
+    if found.head[:name_end].endswith(b"/data.pkl"):
         return None  # torch's own, whose directory may be long
     return archive.sniff(archive.members_of(read_zip(found.blob, files).walk(), files))
 

@@ -54,7 +54,8 @@ def names_in(folder: Path) -> list[str]:
 def stamps(path: Path) -> Stamps:
     """The size and time of a file (named ""), or of each file in a folder."""
     result = {}
-    for name in sorted(names_in(path), key=Path) if os.path.isdir(path) else [""]:
+    names = sorted(names_in(path), key=Path) if os.path.isdir(path) else [""]
+    for name in names:
         with suppress(OSError):
             if not os.path.isdir(path / name):
                 status = (path / name).stat()

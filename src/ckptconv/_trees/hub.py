@@ -47,12 +47,12 @@ class HubSource(Source):
 
     @property
     def _top(self) -> str:
-        """What it stands for, in the repository."""
+        """The file or folder that is meant, in the repository. An index means its folder."""
         return posixpath.dirname(self._inside) if is_index_name(self.name) else self._inside
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        """Its files, named from its top. A file by itself is named ""."""
+        """Each file's size, by its path from `_top`. A file by itself is named ""."""
         everything, start = self._repository.sizes, f"{self._top}/".lstrip("/")
         if self._top in everything:
             return {"": everything[self._top]}
@@ -76,7 +76,7 @@ class HubSource(Source):
 
     @property
     def is_folder(self) -> bool:
-        """It is never one to be searched."""
+        """A repository is one source, and is never searched as a folder is."""
         return False
 
     @property

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import cached_property, partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from .._streaming import activity
 from .folder import stamps
 
 _SECONDS = 30
-_PAGE = 1000  # of a listing
+_PAGE = 1000  # the entries of a listing that must come in that time
 _WORTH_A_BAR = 5_000_000
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
 _CHECK_NAME = "Check its name. If it is private, log in with `hf auth login`."
@@ -39,7 +40,7 @@ _STATUSES = {  # a mirror may give only these
 
 
 class Repository:
-    """One commit of it, which is settled at the first use."""
+    """One commit of a repository, which is settled at the first use."""
 
     def __init__(
         self, name: str, kind: str, revision: str, tell: Callable[[str], None] | None
@@ -61,7 +62,7 @@ class Repository:
         return commit
 
     def _snapshot(self, revision: str) -> Path | None:
-        """Its folder in the cache, however few of its files are there."""
+        """The revision's folder in the cache, however few of its files are there."""
         with suppress(errors.LocalEntryNotFoundError, errors.HFValidationError):
             found = hub.snapshot_download(
                 self.name,
@@ -84,7 +85,7 @@ class Repository:
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        """Of each file. Offline, only those in the cache are known."""
+        """Each file's size. Offline, only the files in the cache are known."""
         if self.is_offline:
             return {name: size for name, (size, _) in stamps(self._offline_snapshot()).items()}
         commit = self.commit
@@ -112,7 +113,7 @@ class Repository:
         return Path(path)
 
     def record_revision(self) -> None:
-        """So that the name alone is found offline. A download by commit does not record it.
+        """Note the revision's commit in the cache, for use offline. Downloads by commit do not.
 
         The library has no call for this that would not ask the Hub again, and risk a newer commit.
         """
@@ -130,7 +131,10 @@ class Repository:
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         with self._explained(), _streamed(url, utils.build_hf_headers() | headers) as response:
             utils.hf_raise_for_status(response)
-            if response.status_code != 206 and end - start < self.sizes[name]:
+            if (
+                response.status_code != HTTPStatus.PARTIAL_CONTENT
+                and end - start < self.sizes[name]
+            ):
                 return None
             data: bytes = response.read() if hasattr(response, "read") else response.content
             if len(data) != end - start:
@@ -152,9 +156,10 @@ class Repository:
                 "HF_HUB_CACHE to a folder that has room.",
             )
         status = getattr(getattr(error, "response", None), "status_code", 0)
-        known = (row[1:] for row in _ERRORS if isinstance(error, row[0]))
+        known = ((code, text) for kind, code, text in _ERRORS if isinstance(error, kind))
         if (found := next(known, _STATUSES.get(status))) is not None:
-            return ReadError(found[0], found[1].format(self.name))
+            code, text = found
+            return ReadError(code, text.format(self.name))
         detail = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
         return ReadError(
             "network",

@@ -44,7 +44,7 @@ def is_index_name(name: str) -> bool:
 
 
 def _hub_address(path: Path) -> str | None:
-    """That of a name or a web address, as people copy them from a model's page."""
+    """The hf:// address for a name or a web address that was copied from a model's page."""
     text = path.as_posix()
     if page := re.fullmatch(_HUB_PAGE, text.partition("?")[0]):
         revision = f"@{page['revision']}" if page["revision"] not in (None, "main") else ""
@@ -54,7 +54,7 @@ def _hub_address(path: Path) -> str | None:
 
 
 class Source:
-    """On this machine. `depth` counts the folders that a search entered to find it."""
+    """A local file or folder. `depth` counts the folders that a search entered to find it."""
 
     is_local = True
 
@@ -124,9 +124,9 @@ class Source:
         return Folder(self.path.parent).get(name)
 
     def finished(self) -> None:
-        """All of it that was needed has been read."""
+        """Called once everything that was needed from the source has been read."""
 
     def own_files(self) -> list[Path]:
-        """Its file, or those at the top of its folder."""
+        """The source's own path, and for a folder the files at its top."""
         top = Folder(self.whole).top() if os.path.isdir(self.whole) else []
         return [self.path, *(self.whole / e.name for e in top if e.kind is not Kind.FOLDER)]

@@ -15,8 +15,12 @@ from .tree import Entry, Kind, Tree
 
 MAGIC = b"PK\x03\x04"
 UTF8 = 0x800
+_READABLE = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _END, _END64 = b"PK\x05\x06", b"PK\x06\x06"
-_LOCAL = struct.Struct("<4s22xHH")
+_END_BYTES = 22
+_END64_BYTES = 76  # the zip64 end record and its locator, which come just before the end record
+_LOCAL = struct.Struct("<4s22xHH")  # a member's header: magic, the sizes of its name and extra
+_ENCRYPTED = 0x1
 
 
 def _directory(blob: Blob) -> tuple[list[zipfile.ZipInfo], int]:
@@ -25,7 +29,7 @@ def _directory(blob: Blob) -> tuple[list[zipfile.ZipInfo], int]:
             return archive.infolist(), archive.start_dir
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError, struct.error) as error:
         tail = blob.read(max(blob.size - (1 << 16), 0), 1 << 16)
-        if not 0 <= tail.rfind(_END) <= len(tail) - 22:  # the last end record is whole
+        if not 0 <= tail.rfind(_END) <= len(tail) - _END_BYTES:  # the last end record is whole
             raise truncated("before its zip directory") from None
         raise damaged(f"its zip directory is not valid ({error})") from None
 
@@ -37,9 +41,10 @@ def _check_count(members: int) -> None:
 
 def _stated_count(blob: Blob) -> int | None:
     """The number of members that the end record gives, if there is one."""
-    size = 1 << 10 if blob.read(max(blob.size - 22, 0), 4) == _END else 1 << 17  # or a comment
+    has_comment = blob.read(max(blob.size - _END_BYTES, 0), 4) != _END
+    size = 1 << 17 if has_comment else 1 << 10
     before, found, record = blob.read(max(blob.size - size, 0), size).rpartition(_END)
-    if (zip64 := before[-76:]).startswith(_END64):
+    if (zip64 := before[-_END64_BYTES:]).startswith(_END64):
         return int.from_bytes(zip64[32:40], "little")
     return int.from_bytes(record[6:8], "little") if found and len(record) >= 18 else None
 
@@ -56,7 +61,8 @@ def _name(info: zipfile.ZipInfo) -> str:
     return info.filename if is_plain else name_bytes(info).decode("utf-8", "surrogateescape")
 
 
-def read_zip(blob: Blob, files: Files) -> Tree:
+def _checked_directory(blob: Blob) -> tuple[list[zipfile.ZipInfo], int]:
+    """The members in the order of their data, and where the directory starts."""
     stated = _stated_count(blob)
     _check_count(stated or 0)
     infos, directory_start = _directory(blob)
@@ -65,7 +71,7 @@ def read_zip(blob: Blob, files: Files) -> Tree:
     if stated not in (None, len(infos), len(infos) & 0xFFFF, min(len(infos), 0xFFFF)):
         raise damaged(f"its zip directory lists {len(infos):,} members, and should list {stated:,}")
     infos.sort(key=lambda info: info.header_offset)
-    if infos and blob.read(max(infos[0].header_offset - 22, 0), 4) == _END:
+    if infos and blob.read(max(infos[0].header_offset - _END_BYTES, 0), 4) == _END:
         raise ReadError(
             "unsupported",
             "Several checkpoints were saved into this file, and torch.load gives only one. "
@@ -74,7 +80,11 @@ def read_zip(blob: Blob, files: Files) -> Tree:
     if not infos or infos[0].header_offset:  # the directory found belongs to an embedded archive
         raise truncated("before its zip directory")
     limits.check_growth("its compressed data", sum(info.file_size for info in infos), blob.size)
+    return infos, directory_start
 
+
+def read_zip(blob: Blob, files: Files) -> Tree:
+    infos, directory_start = _checked_directory(blob)
     entries: list[Entry] = []
     names: set[str] = set()
     end = 0
@@ -82,10 +92,12 @@ def read_zip(blob: Blob, files: Files) -> Tree:
         name, at = _name(info), info.header_offset
         if at < end:
             raise damaged(f"the member {name} overlaps another")
-        # From afar, each member's own header would cost a request, so it waits for the member.
-        data = _Later(blob, info, directory_start) if blob.is_far else None
-        stored = Blob(data, 0, info.compress_size) if data else _stored(blob, info, directory_start)
-        end = at + 1 if data else stored.offset - blob.offset + stored.size
+        if blob.is_far:  # each member's own header would cost a request, so it waits for the member
+            stored = Blob(_Later(blob, info, directory_start), 0, info.compress_size)
+            end = at + 1
+        else:
+            stored = _stored(blob, info, directory_start)
+            end = stored.offset - blob.offset + stored.size
         if name.endswith("/"):
             entries.append(Entry(name, Kind.FOLDER, None, info))
             continue
@@ -128,7 +140,7 @@ class _Later(FarSource):
 def _member(stored: Blob, info: zipfile.ZipInfo, files: Files) -> Blob:
     source: ByteSource = stored.source
     name, size, offset, checksum = info.filename, info.file_size, stored.offset, stored.checksum
-    if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+    if info.flag_bits & _ENCRYPTED or info.compress_type not in _READABLE:
         raise ReadError(
             "unsupported",
             f"The member {name} is encrypted, or compressed in a way that torch does not read. "
