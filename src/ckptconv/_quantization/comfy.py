@@ -29,20 +29,17 @@ def has_old_marker(layer: Candidate) -> bool:
 
 
 def marker(layer: Candidate) -> dict[str, Any]:
-    """Empty if there is none."""
+    """What the layer's markers say, taken together. Empty if it has none."""
     need(layer.settings.markers is not None, "the file's metadata about it is not valid")
     tensor = layer.peek(MARKER)
     found = [json_in(tensor)] if tensor is not None else []
-    found += [listed] if (listed := _in_metadata(layer)) is not None else []
+    if (listed := _in_metadata(layer)) is not None:
+        found.append(listed)
     found = [{"format": each} if isinstance(each, str) else each for each in found]
-    need(
-        all(isinstance(m, dict) and isinstance(m.get("format"), str) for m in found),
-        "its marker names no format",
-    )
+    have_formats = all(isinstance(m, dict) and isinstance(m.get("format"), str) for m in found)
+    need(have_formats, "its marker names no format")
     need(len({each["format"] for each in found}) < 2, "its two markers disagree")
     merged = {key: value for each in found for key, value in each.items()}
-    need(
-        not any(v for k, v in merged.items() if re.search("rot|smooth|hadamard", k)),
-        "it is rotated or smoothed",
-    )
+    is_transformed = any(v for k, v in merged.items() if re.search("rot|smooth|hadamard", k))
+    need(not is_transformed, "it is rotated or smoothed")
     return merged

@@ -9,6 +9,7 @@ from . import float4
 from .layer import (
     Candidate,
     Scheme,
+    ceil_div,
     need,
     numbers,
     one_number,
@@ -19,10 +20,8 @@ from .layer import (
 )
 
 METHOD = "compressed-tensors"
-_FORMATS = {
-    f"{kind}-quantized" for kind in ("float", "int", "naive", "pack", "nvfp4-pack", "mxfp4-pack")
-}
-_FORMATS |= {"mixed-precision", "dense"}
+_KINDS = ("float", "int", "naive", "pack", "nvfp4-pack", "mxfp4-pack")
+_FORMATS = {"mixed-precision", "dense", *(f"{kind}-quantized" for kind in _KINDS)}
 
 
 def recognise(layer: Candidate) -> Scheme | None:
@@ -43,16 +42,12 @@ def recognise(layer: Candidate) -> Scheme | None:
             need(zero is None and groups is None, "its four-bit floats have zero points or groups")
             return _four_bit_floats(layer.weight, scale, overall)
         need(overall is None, "it has an overall scale, but is not NVFP4")
-        values, size = (
-            _packed(layer, shape) if layer.name == "weight_packed" else _plain(layer.weight)
-        )
-        result = scaled(
-            values,
-            size,
-            scale,
-            layer.settings.blocks,
-            _zeros(zero, scale, values) if zero else None,
-        )
+        if layer.name == "weight_packed":
+            values, size = _packed(layer, shape)
+        else:
+            values, size = _plain(layer.weight)
+        zeros = _zeros(zero, scale, values) if zero else None
+        result = scaled(values, size, scale, layer.settings.blocks, zeros)
         return result._replace(groups=_groups(groups, result))
 
     return Scheme(METHOD, recipe, output=f"{layer.stem}weight")
@@ -68,10 +63,8 @@ def _check_settings(layer: Candidate, zero: Tensor | None) -> None:
 
 
 def _plain(weight: Tensor) -> tuple[Numbers, tuple[int, ...]]:
-    need(
-        weight.dtype.name == "int8" or weight.dtype.is_float8,
-        f"it is stored as {weight.dtype.name}",
-    )
+    is_readable = weight.dtype.name == "int8" or weight.dtype.is_float8
+    need(is_readable, f"it is stored as {weight.dtype.name}")
     return numbers(weight), weight.shape
 
 
@@ -79,17 +72,14 @@ def _packed(layer: Candidate, shape: Tensor | None) -> tuple[Numbers, tuple[int,
     """The shapes show which of the config's widths this layer has."""
     weight, size = layer.weight, values_in(shape) if shape else ()
     is_valid = weight.dtype.name == "int32" and len(size) == len(weight.shape) == 2
-    need(
-        is_valid and all(type(n) is int and n > 0 for n in size),
-        "it is not a packed matrix with a shape",
-    )
-    widths = {
-        n for group in layer.settings.weight_groups if type(n := group.get("num_bits")) is int
-    }
-    fitting = [bits for bits in widths if (size[0], -(-size[1] * bits // 32)) == weight.shape]
+    has_shape = all(type(n) is int and n > 0 for n in size)
+    need(is_valid and has_shape, "it is not a packed matrix with a shape")
+    stated = (group.get("num_bits") for group in layer.settings.weight_groups)
+    widths = {bits for bits in stated if type(bits) is int}
+    fitting = [bits for bits in widths if (size[0], ceil_div(size[1] * bits, 32)) == weight.shape]
     need(len(fitting) == 1, "its config does not settle how many bits it has")
     need(fitting[0] in (4, 8), f"it has {fitting[0]} bits, and not 4 or 8")
-    half = 1 << fitting[0] - 1
+    half = 2 ** (fitting[0] - 1)
     return numbers(weight, dtype=UINT8, table=tuple(map(float, range(-half, half)))), size
 
 
@@ -97,20 +87,17 @@ def _zeros(zero: Tensor, scale: Tensor, values: Numbers) -> Numbers:
     if zero.dtype.name != "int32":
         need(size_of(zero) == size_of(scale), "its zero points do not fit its scales")
         return numbers(zero, scales_in(scale).width)
-    rows = -(-scale.shape[0] * values.bits // 32) if len(scale.shape) == 2 else None
-    need(
-        values.table and zero.shape == (rows, *scale.shape[1:]),
-        "its zero points do not fit its scales",
-    )
+    rows = ceil_div(scale.shape[0] * values.bits, 32) if len(scale.shape) == 2 else None
+    fits = values.table and zero.shape == (rows, *scale.shape[1:])
+    need(fits, "its zero points do not fit its scales")
     return numbers(zero, table=values.table, down=True)
 
 
 def _groups(groups: Tensor | None, recipe: Recipe) -> Numbers | None:
     if groups is None:
         return None
-    need(
-        groups.shape == recipe.matrix[1:] and groups.dtype.kind == "int", "its groups do not fit it"
-    )
+    fits = groups.shape == recipe.matrix[1:] and groups.dtype.kind == "int"
+    need(fits, "its groups do not fit it")
     return None if -1 in values_in(groups) else numbers(groups)  # -1 means that they are in order
 
 
@@ -121,6 +108,5 @@ def _four_bit_floats(weight: Tensor, scale: Tensor, overall: Tensor | None) -> R
     need(scale.shape == (rows, 2 * width / group), "its scale does not fit its shape")
     if overall is None:
         return Recipe(shape, shape, values, scales_in(scale), (1, group))
-    return Recipe(
-        shape, shape, values, float4.float8_scales(scale), (1, group), divisor=one_number(overall)
-    )
+    scales = float4.float8_scales(scale)
+    return Recipe(shape, shape, values, scales, (1, group), divisor=one_number(overall))

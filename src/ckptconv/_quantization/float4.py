@@ -16,6 +16,7 @@ from .layer import (
     POWERS_OF_TWO,
     Candidate,
     Scheme,
+    ceil_div,
     need,
     numbers,
     one_number,
@@ -26,10 +27,8 @@ _LARGEST_SLAB = 16 << 20
 
 
 def codes(weight: Tensor, high_first: bool = False) -> Numbers:
-    need(
-        weight.dtype.size == 1 and len(weight.shape) == 2 and size_of(weight),
-        "it is not a matrix of bytes",
-    )
+    is_matrix = weight.dtype.size == 1 and len(weight.shape) == 2 and size_of(weight)
+    need(is_matrix, "it is not a matrix of bytes")
     return numbers(weight, dtype=UINT8, table=FLOAT4_VALUES, high_first=high_first)
 
 
@@ -39,7 +38,7 @@ def float8_scales(scale: Tensor) -> Numbers:
 
 
 def recognise_nvfp4(layer: Candidate) -> Scheme | None:
-    """The two have the same keys, and may have the same shapes, but not the same order."""
+    """ModelOpt and ComfyUI share keys, and may share shapes, but order the data differently."""
     is_bytes = layer.weight.dtype.size == 1 and not layer.weight.dtype.is_float8
     if layer.name != "weight" or not is_bytes or layer.peek("weight_scale_2") is None:
         return None
@@ -60,21 +59,18 @@ def recognise_nvfp4(layer: Candidate) -> Scheme | None:
         need("NVFP4" in algorithm or "MIXED" in algorithm, f"its config says {algorithm}")
         values, (rows, width) = codes(layer.weight), layer.weight.shape[:2]
         need(scale.shape == (rows, width / 8), "its scale does not fit its shape")
-        shape = rows, 2 * width
-        return Recipe(
-            shape, shape, values, float8_scales(scale), (1, 16), factor=one_number(overall)
-        )
+        shape, scales = (rows, 2 * width), float8_scales(scale)
+        return Recipe(shape, shape, values, scales, (1, 16), factor=one_number(overall))
 
     return Scheme("NVFP4", recipe)
 
 
 def _comfy(layer: Candidate, scale: Tensor) -> Recipe:
-    """Its scales lie in tiles of 128 rows by 4. Its weights are padded to multiples of 16."""
+    """ComfyUI lays scales in tiles of 128 rows by 4, and pads weights to multiples of 16."""
     values, (rows, width) = codes(layer.weight, high_first=True), layer.weight.shape[:2]
-    down, across = -(-rows // 128), -(-width // 32)
-    need(
-        width % 8 == 0 and size_of(scale) == down * across * 512, "its scale does not fit its shape"
-    )
+    down, across = ceil_div(rows, 128), ceil_div(width, 32)
+    fits = width % 8 == 0 and size_of(scale) == down * across * 512
+    need(fits, "its scale does not fit its shape")
     stored = float8_scales(scale)
     tiles = scale.view._replace(
         blob=stored.blob,
@@ -84,15 +80,14 @@ def _comfy(layer: Candidate, scale: Tensor) -> Recipe:
     )
     scales = stored._replace(blob=in_order(tiles, slab=across * 512), width=across * 4)
     bias = layer.peek("bias")
-    height = (
-        bias.shape[0] if bias and len(bias.shape) == 1 and 0 <= rows - bias.shape[0] < 16 else rows
-    )
-    shape = height, 2 * width
+    if bias and len(bias.shape) == 1 and 0 <= rows - bias.shape[0] < 16:
+        rows = bias.shape[0]  # a bias is not padded, so it shows the true height
+    shape = rows, 2 * width
     return Recipe(shape, shape, values, scales, (1, 16))
 
 
 def recognise_mxfp4(layer: Candidate) -> Scheme | None:
-    """Transformers calls them X_blocks, and holds X transposed. OpenAI calls them X.blocks."""
+    """Transformers calls the codes X_blocks, and holds X transposed. OpenAI calls them X.blocks."""
     blocks, name = layer.weight, layer.name
     if not name.endswith("blocks") or blocks.dtype is not UINT8 or blocks.shape[-1:] != (16,):
         return None
@@ -112,13 +107,8 @@ def recognise_mxfp4(layer: Candidate) -> Scheme | None:
             return Recipe((*stack, rows, groups * 32), (rows, groups * 32), values, scales, (1, 32))
         need(len(stack) == 1, "it is not a stack of experts")
         values, scales = (_transposed(each, blocks, stack[0], rows) for each in (values, scales))
-        return Recipe(
-            (*stack, groups * 32, rows),
-            (groups * 32, rows),
-            values._replace(down=True),
-            scales,
-            (32, 1),
-        )
+        matrix = groups * 32, rows
+        return Recipe((*stack, *matrix), matrix, values._replace(down=True), scales, (32, 1))
 
     return Scheme("MXFP4", recipe, output=layer.path.removesuffix("blocks")[:-1])
 
@@ -126,9 +116,7 @@ def recognise_mxfp4(layer: Candidate) -> Scheme | None:
 def _transposed(stored: Numbers, like: Tensor, stack: int, rows: int) -> Numbers:
     shape = stack, stored.width, rows
     first, second, third = row_major((stack, rows, stored.width))
-    view = like.view._replace(
-        blob=stored.blob, offset=0, shape=shape, stride=(first, third, second)
-    )
-    return stored._replace(
-        blob=in_order(view, slab=min(math.prod(shape[1:]), _LARGEST_SLAB)), width=rows
-    )
+    stride = first, third, second
+    view = like.view._replace(blob=stored.blob, offset=0, shape=shape, stride=stride)
+    slab = min(math.prod(shape[1:]), _LARGEST_SLAB)
+    return stored._replace(blob=in_order(view, slab=slab), width=rows)

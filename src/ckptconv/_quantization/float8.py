@@ -25,22 +25,17 @@ def recognise(layer: Candidate) -> Scheme | None:
     weight, is_float8 = layer.weight, layer.weight.dtype.is_float8
     names = _scale_names(layer)
     is_marked = layer.name == "weight" and comfy.is_marked(layer)
-    is_unreduced = (
-        weight.dtype.kind == "float" and layer.name == "weight" and comfy.has_old_marker(layer)
-    )
+    is_float_weight = weight.dtype.kind == "float" and layer.name == "weight"
+    is_unreduced = is_float_weight and comfy.has_old_marker(layer)
     is_weight = layer.settings.says_quantized or re.search(r"weight|proj|^w\d*$", layer.name)
     is_bytes = weight.dtype.name in ("int8", "uint8") and len(weight.shape) > 1 and is_weight
-    if not (
-        is_float8
-        or is_marked
-        or (is_unreduced and layer.peek("scale_weight"))
-        or (is_bytes and layer.peek(*names))
-    ):
+    has_scale = (is_unreduced and layer.peek("scale_weight")) or (is_bytes and layer.peek(*names))
+    if not (is_float8 or is_marked or has_scale):
         return None
     scale = layer.take(*names)
     if scale is None and not is_marked:
         return None
-    takes_bytes = layer.taken[-1:] and layer.taken[-1].endswith(("_inv", ".scale"))
+    takes_bytes = scale is not None and layer.taken[-1].endswith(("_inv", ".scale"))
 
     def recipe() -> Recipe:
         values = numbers(weight, dtype=_stored_dtype(layer))
@@ -79,17 +74,12 @@ def _stored_dtype(layer: Candidate) -> DType:
     """Bytes may be integers or float8's bits, and only a marker or a config can tell."""
     dtype, marked = layer.weight.dtype, comfy.marker(layer).get("format")
     if marked is not None and not (marked == "fp8" and dtype.is_float8):  # ModelOpt's word
-        need(
-            marked in ("float8_e4m3fn", "float8_e5m2"),
-            f"ComfyUI's format {marked} is not supported",
-        )
-        need(
-            dtype.name in (marked, "uint8", "int8"),
-            "its dtype is not the one that its marker gives",
-        )
+        is_supported = marked in ("float8_e4m3fn", "float8_e5m2")
+        need(is_supported, f"ComfyUI's format {marked} is not supported")
+        agrees = dtype.name in (marked, "uint8", "int8")
+        need(agrees, "its dtype is not the one that its marker gives")
         return BY_NAME[marked]
-    need(
-        dtype.kind == "float" or layer.settings.algorithm == "FP8",
-        "nothing says what its bytes mean",
-    )
-    return dtype if dtype.kind == "float" else E4M3
+    if dtype.kind == "float":
+        return dtype
+    need(layer.settings.algorithm == "FP8", "nothing says what its bytes mean")
+    return E4M3

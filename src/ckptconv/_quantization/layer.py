@@ -18,12 +18,12 @@ E4M3 = BY_NAME["float8_e4m3fn"]
 POWERS_OF_TWO = (*(2.0 ** (code - 127) for code in range(255)), math.nan)  # float8_e8m0fnu
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 FLOAT4_VALUES = (*_E2M1, *(-value for value in _E2M1))
-_ROW = 4096  # where one scale serves a whole tensor, any length of row will do
+ROW = 4096  # where one scale serves a whole tensor, any length of row will do
 _SMALL = 1 << 16
 
 
 class NotUnderstood(Exception):
-    """Its text says why, as a clause."""
+    """A layer that cannot be converted. The text says why, as a clause."""
 
 
 def need(condition: object, otherwise: str) -> None:
@@ -31,12 +31,11 @@ def need(condition: object, otherwise: str) -> None:
         raise NotUnderstood(otherwise)
 
 
-class Catalogue:
+class Catalogue(NamedTuple):
     """A part's tensors by path, with its settings."""
 
-    def __init__(self, tensors: dict[str, AnyTensor], settings: Settings) -> None:
-        self.tensors = tensors
-        self.settings = settings
+    tensors: dict[str, AnyTensor]
+    settings: Settings
 
 
 @dataclass
@@ -64,9 +63,12 @@ class Candidate:
         return next((tensor for tensor in found if type(tensor) is Tensor), None)
 
     def take(self, *names: str) -> Tensor | None:
-        name = next((name for name in names if self.peek(name) is not None), None)
-        self.taken += [] if name is None else [self.stem + name]
-        return None if name is None else self.peek(name)
+        """As `peek`, but the companion is also noted as belonging to this layer."""
+        for name in names:
+            if (tensor := self.peek(name)) is not None:
+                self.taken.append(self.stem + name)
+                return tensor
+        return None
 
 
 class Scheme(NamedTuple):
@@ -104,13 +106,17 @@ def size_of(tensor: Tensor) -> int:
     return math.prod(tensor.shape)
 
 
+def ceil_div(total: int, each: int) -> int:
+    return -(-total // each)
+
+
 def data_of(tensor: Tensor) -> bytes:
     need(size_of(tensor) <= _SMALL, "a tensor that describes it is too large")
     return in_order(tensor.view).read_all(8 * _SMALL, "a layer's description")
 
 
 def values_in(tensor: Tensor) -> tuple[Any, ...]:
-    """Of a small tensor of 32 or 64 bits, or of bytes."""
+    """The numbers in a small tensor of floats, of integers of 32 or 64 bits, or of bytes."""
     codes = {"float32": "f", "float64": "d", "int32": "i", "int64": "q", "uint8": "B"}
     if tensor.dtype.kind == "float" and tensor.dtype.name not in codes:
         from .._streaming.kernels import decode
@@ -142,10 +148,8 @@ def scaled(
     need(math.prod(shape), "it is empty")
     is_plain = values.table is None and zeros is None
     if size_of(scale) == 1 and is_plain:
-        rows = -(-math.prod(shape) // _ROW)
-        return Recipe(
-            shape, (rows, _ROW), values._replace(width=_ROW), scales_in(scale), (rows, _ROW)
-        )
+        matrix = ceil_div(math.prod(shape), ROW), ROW
+        return Recipe(shape, matrix, values._replace(width=ROW), scales_in(scale), matrix)
     grid = scale.shape
     if size_of(scale) == 1:
         grid = (1,) * len(shape)
@@ -154,9 +158,8 @@ def scaled(
         values = values._replace(width=columns) if is_plain else values
         zeros = zeros and zeros._replace(width=1)
         return Recipe(shape, (shape[0], columns), values, scales_in(scale, 1), (1, columns), zeros)
-    need(
-        len(grid) == len(shape) >= 2 and grid[:-2] == shape[:-2], "its scale does not fit its shape"
-    )
+    fits = len(grid) == len(shape) >= 2 and grid[:-2] == shape[:-2]
+    need(fits, "its scale does not fit its shape")
     matrix = shape[-2], shape[-1]
     block = _block(matrix, (grid[-2], grid[-1]), set(blocks))
     return Recipe(shape, matrix, values, scales_in(scale), block, zeros)
@@ -173,7 +176,7 @@ def _block(
     elif not known:  # with no config, only a power of two that leaves no edge is beyond doubt
         height, width = (size // count for size, count in sides)
         is_sure = (
-            count == 1 or (n * count == size and n & n - 1 == 0)
+            count == 1 or (n * count == size and n.bit_count() <= 1)
             for n, (size, count) in zip((height, width), sides, strict=True)
         )
         known = {(height, width)} if all(is_sure) else set()
@@ -181,7 +184,7 @@ def _block(
     fitting = {
         (min(height, matrix[0]), min(width, matrix[1]))
         for height, width in known
-        if (-(-matrix[0] // height), -(-matrix[1] // width)) == grid
+        if (ceil_div(matrix[0], height), ceil_div(matrix[1], width)) == grid
     }
     need(len(fitting) == 1, "its config does not settle the size of its blocks")
     return fitting.pop()

@@ -47,9 +47,8 @@ class Quantized:
         name = path.rpartition(".")[2]
         if re.search(_SCALE, name):
             return True
-        if name in _BARE_SCALES and not self._paths.isdisjoint(
-            path.removesuffix(name) + w for w in ("weight", "w", "qweight")
-        ):
+        weights = (path.removesuffix(name) + weight for weight in ("weight", "w", "qweight"))
+        if name in _BARE_SCALES and not self._paths.isdisjoint(weights):
             return True
         return any(path.endswith(e) and path[: -len(e)] in self._paths for e in _SCALE_SUFFIXES)
 
@@ -61,14 +60,16 @@ def scaled_float8(tensors: dict[str, AnyTensor]) -> dict[str, list[str]]:
     scales = [path for path in tensors if quantized.has_scale(path)] if float8 else []
     everywhere = [path for path in scales if re.search(_SCALE, path)][:1]
     near = {path.rpartition(".")[0]: path for path in scales}
-    found = {
-        p: everywhere or [near[k] for k in (p, p.rpartition(".")[0]) if k in near] for p in float8
-    }
-    return {path: evidence for path, evidence in found.items() if evidence}
+    found = {}
+    for path in float8:
+        nearby = [near[parent] for parent in (path, path.rpartition(".")[0]) if parent in near]
+        if evidence := everywhere or nearby:
+            found[path] = evidence
+    return found
 
 
 class Activations:
-    """Tells their scales from learned ones, by what lies beside them."""
+    """Tells the scales of activations from learned ones, by what lies beside them."""
 
     def __init__(
         self, tensors: dict[str, AnyTensor], quantized: Collection[str], has_cache: bool
@@ -92,5 +93,5 @@ class Activations:
 
 
 def stem_of(path: str) -> str:
-    """What it shares with the other tensors of its layer."""
+    """The start of a tensor's path, which it shares with the other tensors of its layer."""
     return path[: path.rfind(".") + 1]

@@ -11,10 +11,9 @@ from .._pickles.nodes import Node
 from .._streaming.blobs import Blob
 from .._streaming.recipe import Numbers, Recipe
 from .._tables.dtypes import BY_NAME, FLOAT64
-from .layer import need, numbers, size_of
+from .layer import ROW, ceil_div, need, numbers, size_of
 
 _STORED = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
-_ROW = 4096
 
 
 def recipe_for(tensor: Tensor) -> Recipe:
@@ -23,28 +22,26 @@ def recipe_for(tensor: Tensor) -> Recipe:
     stored, shape = BY_NAME[_STORED[tensor.dtype.name]], tensor.shape
     scale, zero, *along = tensor.quantizer[1:]
     if not along:
-        matrix = -(-size_of(tensor) // _ROW), _ROW
-        values = numbers(tensor, _ROW, stored)
+        matrix = ceil_div(size_of(tensor), ROW), ROW
+        values = numbers(tensor, ROW, stored)
         return Recipe(shape, matrix, values, _column([scale], 1), matrix, _column([zero], 1))
     axis = along[0]
     need(type(axis) is int and 0 <= axis < len(shape), "its scales lie along no dimension")
     rows, columns = shape[axis], math.prod(shape[axis + 1 :])
-    values, scales, zeros = (
-        numbers(tensor, columns, stored),
-        _column(scale, rows),
-        _column(zero, rows),
-    )
+    values = numbers(tensor, columns, stored)
+    scales, zeros = _column(scale, rows), _column(zero, rows)
     return Recipe(shape, (rows, columns), values, scales, (1, columns), zeros, same_scales=True)
 
 
 def _column(node: Node, length: int) -> Numbers:
-    """From a tensor, or from the list that old versions saved."""
+    """Scales or zero points, from a tensor or from the list that old versions saved."""
     if type(tensor := tensor_in(node)) is Tensor:
         need(size_of(tensor) == length, "its scales do not fit its shape")
         return numbers(tensor, 1)
     is_valid = type(node) is list and len(node) == length
-    need(
-        is_valid and all(type(n) is float or (type(n) is int and abs(n) < 1 << 62) for n in node),
-        "its scales are not numbers",
-    )
+    need(is_valid and all(map(_is_number, node)), "its scales are not numbers")
     return Numbers(Blob.of(struct.pack(f"<{length}d", *node)), FLOAT64, 1)
+
+
+def _is_number(node: Node) -> bool:
+    return type(node) is float or (type(node) is int and abs(node) < 1 << 62)

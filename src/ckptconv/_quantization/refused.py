@@ -29,8 +29,9 @@ def recognise(layer: Candidate) -> Scheme | None:
         layer.take("scales")
         layer.take("qbiases")
         return Scheme("Metal", runs_with="Transformers and its kernels package")
-    name, companions = _name(layer)
-    if [found for companion in companions if (found := layer.take(companion))]:
+    name, companions = _scheme_and_companions(layer)
+    taken = [layer.take(companion) for companion in companions]
+    if any(taken):
         return Scheme(METHODS.get(method, name))
     is_packed = len(weight.shape) > 1 and weight.dtype.size <= 4 and weight.dtype.name != "bool"
     if method not in CONVERTED and is_packed and "weight" in layer.name.replace("weight_scale", ""):
@@ -39,12 +40,14 @@ def recognise(layer: Candidate) -> Scheme | None:
     return None
 
 
-def _name(layer: Candidate) -> tuple[str, tuple[str, ...]]:
+def _scheme_and_companions(layer: Candidate) -> tuple[str, tuple[str, ...]]:
     weight, scales = layer.weight, layer.peek("scales")
     if layer.name == "qweight":
-        is_awq = scales and layer.peek("g_idx") is None and scales.shape[-1:] != weight.shape[-1:]
-        kind = "packed integers" if scales is None else "AWQ" if is_awq else "GPTQ"
-        return kind, ("qzeros", "scales", "g_idx", "wscales", "scaled_zeros")
+        companions = ("qzeros", "scales", "g_idx", "wscales", "scaled_zeros")
+        if scales is None:
+            return "packed integers", companions
+        is_awq = layer.peek("g_idx") is None and scales.shape[-1:] != weight.shape[-1:]
+        return ("AWQ" if is_awq else "GPTQ"), companions
     if layer.name == "weight" and weight.dtype.name == "uint32":
         return "MLX", ("scales", "biases")
     if layer.name == "codes" and scales is not None:  # without them, it is any vector quantizer

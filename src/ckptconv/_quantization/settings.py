@@ -20,9 +20,8 @@ def sections(value: Any) -> Iterator[dict[str, Any]]:
     level = [value]
     while level:
         yield from (item for item in level if isinstance(item, dict))
-        inside = (
-            i.values() if isinstance(i, dict) else i for i in level if isinstance(i, dict | list)
-        )
+        containers = (item for item in level if isinstance(item, dict | list))
+        inside = (item.values() if isinstance(item, dict) else item for item in containers)
         level = [item for items in inside for item in items]
 
 
@@ -50,7 +49,7 @@ class Settings:
         return "it is rotated" if any(self.every("transform_config")) else ""
 
     def every(self, key: str) -> list[Any]:
-        """Its values anywhere in the quantization's settings."""
+        """The key's values, anywhere in the quantization's settings."""
         return [section[key] for section in self._own if section.get(key) is not None]
 
     def first(self, key: str) -> Any:
@@ -75,7 +74,9 @@ class Settings:
 
 def _float(name: object) -> DType | None:
     dtype = BY_NAME.get(str(name).removeprefix("torch."))
-    return FLOAT32 if dtype is FLOAT64 else dtype if dtype in (FLOAT32, FLOAT16, BFLOAT16) else None
+    if dtype is FLOAT64:
+        return FLOAT32
+    return dtype if dtype in (FLOAT32, FLOAT16, BFLOAT16) else None
 
 
 def parsed(text: str | bytes) -> dict[str, Any] | None:
@@ -87,6 +88,6 @@ def parsed(text: str | bytes) -> dict[str, Any] | None:
 
 
 def _markers(text: str | None) -> dict[str, Any] | None:
-    """ComfyUI's, by layer. None if they are there and cannot be read."""
+    """ComfyUI's markers, by layer. None if they are there and cannot be read."""
     layers = {} if text is None else (parsed(text) or {}).get("layers")
     return layers if isinstance(layers, dict) else None

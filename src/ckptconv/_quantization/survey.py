@@ -82,8 +82,9 @@ def _strays(
 def _layers(tensors: dict[str, AnyTensor], settings: Settings) -> list[Layer]:
     catalogue, layers = Catalogue(tensors, settings), []
     for path, tensor in tensors.items():
-        for recognise in SCHEMES if type(tensor) is Tensor else ():
-            assert type(tensor) is Tensor
+        if type(tensor) is not Tensor:
+            continue
+        for recognise in SCHEMES:
             candidate = Candidate(path, tensor, catalogue)
             if (scheme := recognise(candidate)) is not None:
                 taken = {p: tensors[p] for p in candidate.taken}
@@ -106,11 +107,8 @@ def _add_lone_float8(
     for path, tensor in rest.items():
         is_weight = tensor.dtype.kind == "float" and path not in found.strays
         is_suspect = path in seems_scaled or (lacks_scales and len(tensor.shape) > 1)
-        if (
-            tensor.dtype.is_float8
-            and is_suspect
-            and (is_weight or not (found.layers or found.unscaled))
-        ):
+        is_first = not found.layers and not found.unscaled
+        if tensor.dtype.is_float8 and is_suspect and (is_weight or is_first):
             evidence = {p: tensors[p] for p in seems_scaled.get(path, ())}
             layer = Layer(path, tensor, Scheme(float8.NAME, _no_scale), evidence)
             was_scaled = any(names.stem_of(path) + name in tensors for name in _OF_SCALED_LAYERS)
@@ -118,9 +116,8 @@ def _add_lone_float8(
             is_plain = is_weight and (is_small or (is_comfy and not was_scaled))
             (found.unscaled if is_plain else found.layers).append(layer)
         elif _lacks_its_scale(path, tensor, settings):
-            found.layers.append(
-                Layer(path, tensor, Scheme(settings.method or "packed", _no_scale), {})
-            )
+            scheme = Scheme(settings.method or "packed", _no_scale)
+            found.layers.append(Layer(path, tensor, scheme, {}))
 
 
 def _is_comfy(found: Survey, tensors: dict[str, AnyTensor]) -> bool:
