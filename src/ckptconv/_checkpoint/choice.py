@@ -25,9 +25,10 @@ from .structure import (
 from .tensors import AnyTensor, Storage
 from .walk import Site, Walk, join, labels
 
-_WRAPPER_KEYS: tuple[str, ...]
-_WRAPPER_KEYS = ("ema", "state_dict", "model_state_dict", "model", "module", "net", "network")
-_WRAPPER_KEYS += ("params_ema", "params", "weights")
+_WRAPPER_KEYS = (  # the likeliest first
+    *("ema", "state_dict", "model_state_dict", "model", "module", "net", "network"),
+    *("params_ema", "params", "weights"),
+)
 _VAGUE_KEYS = ("params", "weights")
 _SKORCH_KEYS = ("__cuda_dependent_attributes__", "module_")
 _CAFFE2_KEYS = ("blobs",)
@@ -72,9 +73,15 @@ def _is_network(site: Site) -> bool:
     """A plain dict of a weight and a bias is more often a layer, so there the name decides."""
     if is_whole_module(site.node) or module_versions(site.node) is not None:
         return True
-    names = [k for k, v in values_of(entries(site.node)).items() if tensor_in(v) is not None]
-    if _NETWORK.search(site.path[-100:]):
-        return bool(names)
+    names = _tensor_names(site.node)
+    return bool(names) if _NETWORK.search(site.path[-100:]) else _has_dotted_weights(names)
+
+
+def _tensor_names(node: Node) -> list[str]:
+    return [key for key, value in values_of(entries(node)).items() if tensor_in(value) is not None]
+
+
+def _has_dotted_weights(names: list[str]) -> bool:
     return any("." in name and WEIGHT_NAME.search(name) for name in names)
 
 
@@ -83,7 +90,7 @@ def _elements(tensors: Iterable[AnyTensor]) -> int:
 
 
 class Search:
-    """It looks into bytes only in a skorch net, or if there is no tensor outside them."""
+    """Finds the weights. Bytes are opened only in a skorch net, or if no tensor is outside them."""
 
     def __init__(
         self,
@@ -108,9 +115,8 @@ class Search:
         return node
 
     def _may_enter(self, site: Site) -> bool:
-        is_shut = type(site.node) is Storage or (
-            type(site.node) is Archive and not self._opens_bytes
-        )
+        kind = type(site.node)
+        is_shut = kind is Storage or (kind is Archive and not self._opens_bytes)
         return not is_shut and site.role is not Role.KEY and tensor_in(site.node) is None
 
     def tensors(self, node: Node, optimizers: bool = True) -> Iterator[tuple[Site, AnyTensor]]:
@@ -150,14 +156,12 @@ class Search:
         while not is_whole_module(place.node) and id(place.node) not in seen and len(seen) < 16:
             found = self._candidates(place.node)
             key = next((key for key, held in found.items() if self._may_be_chosen(key, held)), None)
-            if key is None or self._outweighs(
-                place.node, found[key], key in _VAGUE_KEYS or bool(seen)
-            ):
+            is_doubtful = key in _VAGUE_KEYS or bool(seen)
+            if key is None or self._outweighs(place.node, found[key], is_doubtful):
                 break
             seen.add(id(place.node))
-            place.rivals.extend(
-                join(place.path, name) for name in self._rivals(place.node, found, key)
-            )
+            rivals = self._rivals(place.node, found, key)
+            place.rivals.extend(join(place.path, name) for name in rivals)
             place.passed_over.extend(other_entries(place.path, place.node, found[key]))
             place = place._replace(path=join(place.path, key), node=self.opened(found[key]))
         return place
@@ -188,11 +192,11 @@ class Search:
             return []
         named = [other for other, held in found.items() if held is not found[key]]
         inside = tuple(f"{other}." for other in found)
-        others = [
-            p for p in self.networks(node, besides=found[key]) if not f"{p}.".startswith(inside)
-        ]
-        own = (k for k, v in values_of(entries(node)).items() if tensor_in(v) is not None)
-        return named + others + [""] * any("." in k and bool(WEIGHT_NAME.search(k)) for k in own)
+        networks = self.networks(node, besides=found[key])
+        rivals = named + [path for path in networks if not f"{path}.".startswith(inside)]
+        if _has_dotted_weights(_tensor_names(node)):
+            rivals.append("")  # this level is a state dict itself
+        return rivals
 
     def _may_be_chosen(self, key: str, held: Node) -> bool:
         return key in self._keys and (key != "ema" or is_whole_module(held))

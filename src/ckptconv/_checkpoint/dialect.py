@@ -18,12 +18,16 @@ from .model import Wanted
 from .structure import device_of, fields, tensor_in
 from .tensors import StoragelessTensor, Subclassed, Tensor, dimensions
 
-_DILL_TYPES = {
-    name: name
-    for name in ("bool", "bytearray", "bytes", "complex", "dict", "float", "frozenset", "int")
-} | {name: name for name in ("list", "object", "range", "set", "slice", "str", "tuple", "type")}
-_DILL_TYPES |= {f"{name.title()}Type": name for name in _DILL_TYPES}
-_DILL_TYPES |= {"FrozenSetType": "frozenset", "BooleanType": "bool"}
+_BUILT_IN_TYPES = (
+    *("bool", "bytearray", "bytes", "complex", "dict", "float", "frozenset", "int"),
+    *("list", "object", "range", "set", "slice", "str", "tuple", "type"),
+)
+_DILL_TYPES = {  # each name that dill has used, and the built-in type that it means
+    **{name: name for name in _BUILT_IN_TYPES},
+    **{f"{name.title()}Type": name for name in _BUILT_IN_TYPES},
+    "FrozenSetType": "frozenset",
+    "BooleanType": "bool",
+}
 _SPARSE_COMPONENTS = {
     "sparse_coo": ("indices", "values"),
     "sparse_csr": ("crow_indices", "col_indices", "values"),

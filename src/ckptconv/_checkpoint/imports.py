@@ -6,10 +6,11 @@ from collections.abc import Iterable, Set
 
 from .._tables import dtypes, releases
 
-_REBUILD: tuple[str, ...]
-_REBUILD = ("parameter", "parameter_with_state", "qtensor", "tensor", "tensor_v2", "tensor_v3")
-_REBUILD += ("sparse_tensor", "meta_tensor_no_storage", "nested_tensor", "wrapper_subclass")
-_REBUILD += ("device_tensor_from_numpy", "device_tensor_from_cpu_tensor")
+_REBUILD = (
+    *("parameter", "parameter_with_state", "qtensor", "tensor", "tensor_v2", "tensor_v3"),
+    *("sparse_tensor", "meta_tensor_no_storage", "nested_tensor", "wrapper_subclass"),
+    *("device_tensor_from_numpy", "device_tensor_from_cpu_tensor"),
+)
 _TYPES = [d for d in dtypes.ALL if d.storage]
 _REAL = [d.storage for d in _TYPES if d.kind in ("float", "int")]
 
@@ -66,7 +67,7 @@ _ONLY_DATA = {  # though their packages are dangerous
 
 
 def are_allowed(names: Set[str]) -> bool:
-    """Whether the installed torch takes them all with weights_only=True."""
+    """Whether the installed torch takes all these names with weights_only=True."""
     doubtful = (some for name, some in releases.SAFE_NAMES.items() if name in names)
     return names <= SAFE and all(some.include_installed for some in doubtful)
 

@@ -6,6 +6,7 @@ import codecs
 import math
 import struct
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .._errors import damaged, unsupported
 from .._pickles.nodes import Call, Node, Payload, Py2Str, Tuple, text_of
@@ -18,9 +19,20 @@ from .structure import state_of
 from .tensors import Storage, Tensor, dimensions
 
 _NUMPY_SCALARS = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
-_STRUCT_CODES = {"float64": "d", "float32": "f", "float16": "e", "bool": "?"}
-_STRUCT_CODES |= {"int64": "q", "int32": "i", "int16": "h", "int8": "b"}
-_STRUCT_CODES |= {"uint64": "Q", "uint32": "I", "uint16": "H", "uint8": "B"}
+_STRUCT_CODES = {
+    **{"float64": "d", "float32": "f", "float16": "e", "bool": "?"},
+    **{"int64": "q", "int32": "i", "int16": "h", "int8": "b"},
+    **{"uint64": "Q", "uint32": "I", "uint16": "H", "uint8": "B"},
+}
+
+
+class _Array(NamedTuple):
+    """The parts of a pickled numpy array."""
+
+    shape: Node
+    dtype: Node
+    is_fortran: bool
+    data: Node
 
 
 def _latin1_text(node: Node) -> Node:
@@ -69,15 +81,15 @@ def bytes_like(original: Node, blob: Blob, files: Files) -> Node:
     return Call(original.func, Tuple([Payload(str, text), "latin1"]))
 
 
-def _array_parts(node: Node) -> tuple[Node, Node, bool, Node] | None:
-    """The shape, dtype, Fortran order and data of a pickled numpy array."""
+def _array_parts(node: Node) -> _Array | None:
     if type(node) is not Call or not node.name.startswith("numpy."):
         return None
     state = state_of(node)
     if node.name.endswith("._reconstruct") and type(state) is Tuple and len(state) == 5:
-        return state[1], state[2], state[3] is True, state[4]
+        return _Array(state[1], state[2], state[3] is True, state[4])
     if node.name.endswith("._frombuffer") and len(node.args) in (4, 5):
-        return node.args[2], node.args[1], text_of(node.args[3]) == "F", node.args[0]
+        data, dtype, shape, order = node.args[:4]
+        return _Array(shape, dtype, text_of(order) == "F", data)
     return None
 
 
@@ -90,13 +102,14 @@ def _numpy_dtype(node: Node) -> DType | None:
 def array_dtype(node: Node) -> DType | None:
     """The dtype of a numpy array of numbers, or None for anything else."""
     parts = _array_parts(node)
-    return _numpy_dtype(parts[1]) if parts else None
+    return _numpy_dtype(parts.dtype) if parts else None
 
 
 def numpy_data(node: Node) -> Node:
     """The bytes of a numpy array or scalar."""
-    parts = _array_parts(node)
-    return parts[3] if parts else node.args[1] if is_numpy_scalar(node) else None
+    if parts := _array_parts(node):
+        return parts.data
+    return node.args[1] if is_numpy_scalar(node) else None
 
 
 def refill_array(node: Call, dtype: DType, data: Blob, files: Files) -> None:
@@ -129,10 +142,10 @@ def _is_big_endian(numpy_dtype: Node) -> bool:
 
 def tensor_from_array(node: Node, dtype: DType, location: str, files: Files) -> Tensor:
     parts, stored = _array_parts(node), array_dtype(node)
-    blob = bytes_of(parts[3], files) if parts else None
+    blob = bytes_of(parts.data, files) if parts else None
     if parts is None or stored is None or blob is None:
         raise unsupported("a tensor's data is not a plain numpy array")
-    shape, big_endian = dimensions(parts[0]), _is_big_endian(parts[1])
+    shape, big_endian = dimensions(parts.shape), _is_big_endian(parts.dtype)
     if blob.size != math.prod(shape) * stored.size:
         raise damaged("a numpy array's data does not match its shape")
     if stored is not dtype:  # numpy has no bfloat16, so torch saves that as float32
@@ -142,17 +155,15 @@ def tensor_from_array(node: Node, dtype: DType, location: str, files: Files) -> 
     storage = Storage(dtype, blob.size, location, blob)
     storage.big_endian = big_endian
     storage.untyped = dtype.storage is None
-    stride = row_major(shape[::-1])[::-1] if parts[2] else row_major(shape)
+    stride = row_major(shape[::-1])[::-1] if parts.is_fortran else row_major(shape)
     axes = _axis_order(node, len(shape))
     return Tensor(storage, 0, [shape[axis] for axis in axes], [stride[axis] for axis in axes])
 
 
 def _axis_order(node: Node, count: int) -> tuple[int, ...]:
     """From numpy 2.3, protocol 5 saves a transposed array as it lies in memory."""
-    is_transposed = (
-        len(node.args) == 5 and text_of(node.args[3]) == "K" and node.args[4] is not None
-    )
-    axes = dimensions(node.args[4]) if is_transposed else tuple(range(count))
+    has_axes = len(node.args) == 5 and text_of(node.args[3]) == "K" and node.args[4] is not None
+    axes = dimensions(node.args[4]) if has_axes else tuple(range(count))
     if sorted(axes) != list(range(count)):
         raise damaged("a numpy array's axes do not match its shape")
     return axes

@@ -29,7 +29,7 @@ class Inventory:
 
     @property
     def has_objects(self) -> bool:
-        """Whether it holds an object with attributes, whose code may act on them."""
+        """Whether the checkpoint holds an object with attributes, whose code may act on them."""
         nodes = (site.node for site in self.calls)
         return any(attributes(node) and class_of(node) not in DICT_CLASSES for node in nodes)
 

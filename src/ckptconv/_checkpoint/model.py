@@ -35,17 +35,19 @@ class WeightsName(NamedTuple):
             variant = (index[3] or index[4] or "")[1:]  # diffusers once put it first
             return WeightsName(folder, index[1], variant, index[2] != "bin", True)
         file = re.fullmatch(r"([^.]+)(\..+)?(?<!-of-\d{5})\.(safetensors|bin)", base)
-        found = file and WeightsName(folder, file[1], (file[2] or "")[1:], file[3] != "bin", False)
-        return found if found and found.family in STEMS else None
+        if file is None:
+            return None
+        found = WeightsName(folder, file[1], (file[2] or "")[1:], file[3] != "bin", False)
+        return found if found.family in STEMS else None
 
     @property
     def family(self) -> str:
-        """The stem in safetensors."""
+        """The stem that these weights have in safetensors: `model` for `pytorch_model`."""
         return _FAMILIES.get(self.stem, self.stem)
 
     @property
     def identity(self) -> tuple[str, str, str]:
-        """The same for the same weights in any format."""
+        """What all copies of one set of weights have in common, whatever their format."""
         return self.folder, self.family, self.variant
 
     def stem_for(self, is_safetensors: bool) -> str:
@@ -103,11 +105,11 @@ class Model:
     parts: list[Part]  # the main one, if there is one, comes first
     is_whole: bool = False  # whether the output is a folder or an archive like the source
     files: dict[str, Blob] = field(default_factory=dict)  # all but the parts
-    packed: list[str] = field(default_factory=list)  # those files that may hold checkpoints
+    packed: list[str] = field(default_factory=list)  # the files that may hold checkpoints
     supplied: list[str] = field(default_factory=list)  # indexes that the source lacks
     left_out: list[str] = field(default_factory=list)
-    dropped: list[str] = field(default_factory=list)  # those of them that --drop matched
+    dropped: list[str] = field(default_factory=list)  # what --drop added to `left_out`
     remarks: list[Remark] = field(default_factory=list)
     packing: Packing | None = None
     is_offline: bool = False  # whether it is only what the Hub's cache has of it
-    patterns_used: set[str] = field(default_factory=set)  # those of --drop that matched a file
+    patterns_used: set[str] = field(default_factory=set)  # --drop's patterns that matched a file

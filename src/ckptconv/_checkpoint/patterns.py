@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from .._errors import OptionError
 from .weights import unquoted
 
+_PATHS_TO_SUGGEST_FROM = 20_000
+
 
 def matches(pattern: str, path: str) -> bool:
     """`*` is the only wildcard, and crosses dots. A pattern without quotes ignores them."""
@@ -30,7 +32,7 @@ def covers(pattern: str, path: str) -> bool:
 
 
 def file_patterns(patterns: Iterable[str], name: str) -> list[str]:
-    """Those that match a whole file of a model. `*bias` must not, so they need a folder in them."""
+    """The patterns that match a model's file. A wildcard needs a folder, or `*bias` might."""
     return [p for p in patterns if p == name or ("/" in p and ":" not in p and matches(p, name))]
 
 
@@ -42,9 +44,9 @@ class Matches:
         self._paths: dict[str, list[str]] = {}
 
     def note(self, flag: str, used: Iterable[str], paths: Iterable[str] = ()) -> None:
-        """`paths` are for suggestions."""
+        """Record the patterns that matched, and `paths` to suggest for any that never does."""
         self._used.update((flag, pattern) for pattern in used)
-        self._paths.setdefault(flag, []).extend(itertools.islice(paths, 20_000))
+        self._paths.setdefault(flag, []).extend(itertools.islice(paths, _PATHS_TO_SUGGEST_FROM))
 
     def require(self, flag: str, patterns: Iterable[str]) -> None:
         for pattern in patterns:
@@ -64,7 +66,8 @@ def is_inside(path: str, parent: str) -> bool:
 def no_match(flag: str, pattern: str, paths: Iterable[str]) -> OptionError:
     import difflib
 
-    known = {path: None for path in itertools.islice(paths, 20_000) if 0 < len(path) < 200}
+    some = itertools.islice(paths, _PATHS_TO_SUGGEST_FROM)
+    known = {path: None for path in some if 0 < len(path) < 200}
     parents = (path[:at] for path in list(known)[:2000] for at in _dots(path))
     known |= dict.fromkeys(parents)  # in a flat state dict, a prefix can be meant too
     word = pattern.strip("*.")

@@ -211,7 +211,7 @@ def groups(node: Node) -> list[Group]:
         return [Group(node, Role.KEY)]
     if not isinstance(node, Built):
         return []
-    found = _own_groups(node)
+    found = _call_groups(node) if type(node) is Call else _own_groups(node)
     for step in node.steps:
         if type(step) is State:
             found += _state_groups(node, step)
@@ -226,20 +226,23 @@ def _labelled(parts: dict[str, Node]) -> Group:
     return Group(Dict(item for pair in parts.items() for item in pair), Role.ITEM)
 
 
+def _call_groups(node: Call) -> list[Group]:
+    found = [Group([node.func], Role.INNER)] if type(node.func) is not Global else []
+    if node.name in _PARAMETER_CALLS:
+        found.append(Group(node.args, Role.INNER))
+    elif node.args and class_of(node) in _SET_CALLS:
+        found += [Group(arg, Role.KEY) for arg in node.args if type(arg) in (list, Tuple)]
+    elif (module := compiled_module(node)) is not None:
+        found += [_labelled({"_orig_mod": module}), Group(node.args, Role.ITEM, skip=(0,))]
+    elif is_graph_module(node):
+        found += [*_state_groups(node, node.args), Group(node.args, Role.ITEM, skip=(0,))]
+    elif node.args:
+        found.append(Group(node.args, Role.ITEM))
+    return found + groups(node.kwargs)
+
+
 def _own_groups(node: Built) -> list[Group]:
-    if type(node) is Call:
-        found = [Group([node.func], Role.INNER)] if type(node.func) is not Global else []
-        if node.name in _PARAMETER_CALLS:
-            found.append(Group(node.args, Role.INNER))
-        elif node.args and class_of(node) in _SET_CALLS:
-            found += [Group(arg, Role.KEY) for arg in node.args if type(arg) in (list, Tuple)]
-        elif (module := compiled_module(node)) is not None:
-            found += [_labelled({"_orig_mod": module}), Group(node.args, Role.ITEM, (0,))]
-        elif is_graph_module(node):
-            found += [*_state_groups(node, node.args), Group(node.args, Role.ITEM, (0,))]
-        elif node.args:
-            found.append(Group(node.args, Role.ITEM))
-        return found + groups(node.kwargs)
+    """The slots that a tensor, a storage or an archive has apart from its steps."""
     if type(node) is Tensor:
         parts = {"hooks": node.hooks, "quantizer": node.quantizer}
         return [_labelled(parts)] if node.hooks or node.quantizer else []

@@ -99,7 +99,7 @@ class Tensor(Built):
         self.hooks: Node = None
         self.quantizer: Node = None
         self.device = "cpu"
-        self.path = "."  # its first one, for messages
+        self.path = "."  # the first of its paths, for messages
         self.shard = ""
         self.streams: Sequence[Stream] = ()
         self.steps = ()
@@ -240,7 +240,7 @@ def dimensions(node: Node) -> tuple[int, ...]:
 
 @functools.lru_cache(1024)
 def _geometry(shape: Sizes, stride: Sizes) -> tuple[Sizes, Sizes, int, int]:
-    """Both again, for like tensors to share; and how many elements they hold, and span."""
+    """The shape and stride, for like tensors to share; and the elements held, and spanned."""
     if len(shape) != len(stride):
         raise damaged("a tensor's shape and strides differ in length")
     span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))

@@ -72,7 +72,7 @@ def _is_branch(node: Node) -> bool:
 
 
 def is_state_dict(node: Node) -> TypeGuard[Dict]:
-    """Whether it is a plain dict of plain tensors, whose keys are their labels."""
+    """Whether a node is a plain dict of plain tensors, whose keys are their labels."""
     if type(node) is not Dict or not node or type(node[1]) is not Tensor:
         return False
     keys = node[::2]
@@ -144,6 +144,7 @@ class Walk:
                 inside.discard(stack.pop()[0])
 
     def _spend(self, slots: int, characters: int, first: bool) -> bool:
+        """Charge for a group of slots. False means that this repeat visit should stop."""
         if not first:
             self._revisits -= 1 + slots + characters // 64
             return self._revisits > 0

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .._errors import OptionError
 from .._pickles.nodes import Dict, Node, text_of
@@ -83,7 +84,7 @@ def _add_state_dict(weights: Weights, items: Dict) -> None:
 
 
 def _add_every_tensor(weights: Weights, node: Node, search: Search, leave_optimizers: bool) -> None:
-    """Each under its path. An optimizer's are taken only if there are no others."""
+    """Name each tensor by its path. An optimizer's are taken only if there are no others."""
     items, lone_name = entries(node), weights.path.rpartition(".")[2]
     sites = list(search.tensors(node, optimizers=False)) if leave_optimizers else []
     for site, tensor in sites or search.tensors(node):
@@ -111,14 +112,19 @@ def _key(quoted: str) -> str:
         return quoted[1:-1]
 
 
-def _members(node: Node, script: ScriptFields) -> tuple[dict[str, Node], dict[str, Node], bool]:
-    """A module's saved tensors, its submodules, and whether those tell the whole story."""
+class _Members(NamedTuple):
+    saved: dict[str, Node]  # a module's parameters and persistent buffers
+    children: dict[str, Node]
+    certain: bool  # whether its state_dict() would have just these
+
+
+def _members(node: Node, script: ScriptFields) -> _Members:
     if (inner := compiled_module(node)) is not None:
-        return {}, {"_orig_mod": inner}, True
+        return _Members({}, {"_orig_mod": inner}, True)
     state = values_of(attributes(node))
     if is_script_object(node):
         saved = {name: state.get(name) for name in script(class_of(node))}
-        return saved, {k: v for k, v in state.items() if is_script_object(v)}, bool(state)
+        return _Members(saved, {k: v for k, v in state.items() if is_script_object(v)}, bool(state))
     unsaved = {text_of(name) for name in set_members(state.get("_non_persistent_buffers_set"))}
     buffers = values_of(entries(state.get("_buffers")))
     saved = values_of(entries(state.get("_parameters")))
@@ -126,15 +132,15 @@ def _members(node: Node, script: ScriptFields) -> tuple[dict[str, Node], dict[st
     hooked = any(entries(state.get(name)) for name in _HOOKS)
     certain = is_module(node) and not hooked and not class_of(node).startswith(_PACKED_MODULES)
     certain &= all(v is None or tensor_in(v) is not None for v in saved.values())  # lazy ones
-    return saved, values_of(entries(state.get("_modules"))), certain
+    return _Members(saved, values_of(entries(state.get("_modules"))), certain)
 
 
 def _add_module(weights: Weights, root: Node, script: ScriptFields) -> None:
     """Shared modules appear under every name, so this has no visited set, only a budget."""
-    members: dict[int, tuple[dict[str, Node], dict[str, Node], bool]] = {}
+    members: dict[int, _Members] = {}
     names, characters = limits.STATE_DICT_NAMES, limits.PATH_CHARACTERS
     inside: set[int] = set()
-    stack: list[tuple[str | None, Node]] = [("", root)]
+    stack: list[tuple[str | None, Node]] = [("", root)]  # a prefix of None leaves the node
     while stack:
         prefix, node = stack.pop()
         if prefix is None:

@@ -31,9 +31,11 @@ MODEL_ARCHIVE = Format("model", is_archive=True)
 DISTRIBUTED = Format("distributed", weights_only=NEVER)
 
 # A suffix says little about a file's format, but it tells checkpoints from other files.
-SUFFIXES: tuple[str, ...]
-SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pth.tar", ".pt.tar", ".jit")
-SUFFIXES += (".torchscript", ".ptl", ".pkl", ".pickle", ".p", ".model")
+SUFFIXES = (
+    *(".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pth.tar", ".pt.tar"),
+    *(".jit", ".torchscript", ".ptl"),
+    *(".pkl", ".pickle", ".p", ".model"),
+)
 
 
 FOREIGN_SUFFIXES = {

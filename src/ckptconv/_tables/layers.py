@@ -50,8 +50,7 @@ PADDING_TABLE = "_reversed_padding_repeated_twice"  # read unless a convolution 
 def attributes_read() -> dict[str, list[str]]:
     """By each class in PACKAGE, what its forward reads. scripts/make_layers.py writes the file."""
     table = json.loads(Path(__file__).with_name("layers.json").read_bytes())
-    return {
-        layer: names.split()
-        + [name for start, name in ALSO_READ.items() if layer.startswith(start)]
-        for layer, names in table.items()
-    }
+    read = {layer: names.split() for layer, names in table.items()}
+    for layer, names in read.items():
+        names.extend(name for start, name in ALSO_READ.items() if layer.startswith(start))
+    return read

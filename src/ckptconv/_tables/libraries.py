@@ -31,9 +31,8 @@ TRAINING_STATE = (  # resuming looks for these very names
     r"(optimizer|scheduler|scaler|sampler|rng_state|random_states|training_args|custom_checkpoint)"
     r"(_\d+)?\.(pt|pth|bin|pkl)"
 )
-DISTRIBUTED_STATE = (
-    r"(.*/)?(global_step\d+/.*|\.metadata|[^/]*\.distcp)"  # only its cluster reads it
-)
+# Only the cluster that wrote these files reads them.
+DISTRIBUTED_STATE = r"(.*/)?(global_step\d+/.*|\.metadata|[^/]*\.distcp)"
 _EXPORT = (  # the stem of a whole model's export, as opposed to a network with a name of its own
     r"((pytorch_|encoder_|decoder_|decoder_with_past_|ggml-)?model|\d+)"
     r"([-_.](merged|quant\w*|opt\w*|O\d|b?fp?\d+|u?int\d|qu?int\d\w*|[qQ]\d\w*|\d+bits?|bnb4))*"
@@ -70,8 +69,10 @@ SHARD = r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)"
 MODULE_FOLDER = r"(.*/)?([^/]+_)?\d+_[A-Z]\w*"  # of sentence-transformers, whose routers nest them
 VOCABULARY = r"(?i).*(token|spiece|spm|sentencepiece|bpe|vocab)[^/]*\.model"
 
-ARCHIVE_SUFFIXES = {".tar.gz": ".tgz", ".tgz": ".tgz", ".zip": ".zip", ".tar": ".tar"}
-ARCHIVE_SUFFIXES |= {".nemo": ".nemo", ".mar": ".mar"}
+ARCHIVE_SUFFIXES = {  # each suffix, and the kind of archive that it means
+    ".tar.gz": ".tgz",
+    **{suffix: suffix for suffix in (".tgz", ".zip", ".tar", ".nemo", ".mar")},
+}
 KEEPS_DTYPE = ("pytorch_variables.pth",)  # Stable-Baselines3 does not cast these as it loads
 MODEL_ARCHIVES = (".nemo", ".mar", "model.tar.gz")  # by how their names end
 MEMBER_SUFFIXES = (".th", ".t7")  # of checkpoints in an archive, besides the usual ones
@@ -83,7 +84,7 @@ def is_vocabulary(name: str) -> bool:
 
 
 def archive_suffix(name: str) -> str:
-    """As the name spells it. A .pth.tar is by custom a checkpoint, and not an archive."""
+    """An archive's suffix as its name spells it, or "". A .pth.tar is by custom a checkpoint."""
     if name.lower().endswith((".pth.tar", ".pt.tar", ".ckpt.tar")):
         return ""
     return next((name[-len(s) :] for s in ARCHIVE_SUFFIXES if name.lower().endswith(s)), "")

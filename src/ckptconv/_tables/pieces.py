@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 WEIGHT_NAME = re.compile(r"(^|[._])(weight|bias)(_\w+)?$")
-LEARNED = r"weight|bias|running_|token|embed|proj|param|gamma|beta"  # a wider net
+LEARNED = r"weight|bias|running_|token|embed|proj|param|gamma|beta"  # looser than WEIGHT_NAME
 # Names from e3nn and its like, where a layer that is given its weights keeps an empty one.
 EQUIVARIANT = ("output_mask",)
 

@@ -15,7 +15,7 @@ _NEWEST: Version = (999, 0)
 
 @functools.cache
 def installed() -> Version:
-    """Read without importing torch. Even so it is slow, so ask only when the answer matters."""
+    """torch's version, without importing it. That is still slow, so ask only when it matters."""
     from importlib import metadata
 
     found = (re.match(r"(\d+)\.(\d+)", d.version) for d in metadata.distributions(name="torch"))
@@ -23,7 +23,7 @@ def installed() -> Version:
 
 
 class Releases(NamedTuple):
-    """Those that can do something."""
+    """The range of torch's releases that have some feature."""
 
     since: Version = (0, 0)
     before: Version | None = None

@@ -20,7 +20,7 @@ COUNTED = {"n", "num", "step", "steps", "iter", "iteration", "samples", "tokens"
 
 
 def words_of(path: str) -> set[str]:
-    """Those of a value's own name. An item of a list goes by the list's."""
+    """The words in the last name of a path. An item of a list goes by the list's name."""
     name = re.split("[.:]", re.sub(r"(\.\d+)+$", "", path[-200:]))[-1]
     return set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 

@@ -12,12 +12,18 @@ _CLASS = re.compile(r"class (\w+)")
 _SAVED = ("  __parameters__ = ", "  __buffers__ = ")
 
 
+def _is_code(member: str) -> bool:
+    return member.startswith("code/") and member.endswith(".py")
+
+
 def code_members(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     if not checkpoint.format.has_code:
         return
-    code = {k: v for k, v in checkpoint.members.items() if k[:5] == "code/" and k[-3:] == ".py"}
+    code = {name: blob for name, blob in checkpoint.members.items() if _is_code(name)}
     if sum(blob.size for blob in code.values()) > limits.SCRIPT_BYTES:
-        raise limits.exceeded(f"its TorchScript code is over {limits.SCRIPT_BYTES >> 20} MiB")
+        raise limits.exceeded(
+            f"its TorchScript code is over {limits.SCRIPT_BYTES // limits.MIB} MiB"
+        )
     for name, blob in code.items():
         yield name, blob.read_all(limits.SCRIPT_BYTES, name).decode("utf-8", "surrogateescape")
 

@@ -13,7 +13,7 @@ import re
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from .flow import Flow, Spot
 from .signatures import arguments, dtype_arguments
@@ -86,7 +86,8 @@ def _parse(text: str) -> ast.stmt | None:
         return None
     if "\r" in text:  # a line break to Python alone, which would put edits in the wrong place
         return None
-    text = text.removeprefix("el") + " pass" if text.endswith(":") else text
+    if text.endswith(":"):  # a block's header, made to stand alone: `elif x:` is `if x: pass`
+        text = text.removeprefix("el") + " pass"
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -124,7 +125,8 @@ class Scanner:
                 if match := self._suspect.search(text):
                     self._found.uncertain.append(Literal(member, self._line, 0, 0, match[0]))
                 continue
-            self._indent += 2 * text.startswith("elif ")
+            if text.startswith("elif "):  # `_parse` took off its first two letters
+                self._indent += 2
             self._statement(statement)
             for node in ast.walk(statement):
                 if isinstance(node, ast.Call):
@@ -157,17 +159,20 @@ class Scanner:
     def _variable(self, name: str) -> Hashable:
         return ("variable", self._scope, name) if self._function else ("attribute", name)
 
+    def _is_suspect(self, value: object) -> TypeGuard[int | str]:
+        """Whether a constant may be a dtype that is to go, or an accelerator."""
+        if type(value) is int:
+            return value in self._numbers
+        return type(value) is str and is_accelerator_name(value)
+
     def _spots(self, root: ast.expr, depth: int = 0) -> Iterator[Spot]:
         """Where an expression's value, or what is `depth` containers inside it, may come from."""
         stack = [(root, depth)]
         while stack:
             node, depth = stack.pop()
             if isinstance(node, ast.Constant):
-                value = node.value
-                if (type(value) is int and value in self._numbers) or (
-                    type(value) is str and is_accelerator_name(value)
-                ):
-                    yield self._literal(node, node, value), depth
+                if self._is_suspect(node.value):
+                    yield self._literal(node, node, node.value), depth
             elif isinstance(node, ast.Name):
                 if node.id != "self":
                     yield self._variable(node.id), depth
