@@ -51,7 +51,7 @@ class Bytes:
 class Emitted:
     sections: list[Data]
     names: set[str]
-    basic: bool  # as in Pickle
+    basic: bool  # whether it has only the opcodes that torch's weights_only reader takes
     pieces: int  # each is a few opcodes, or one tensor
 
 
@@ -85,10 +85,10 @@ class Speller(Protocol):
     """Knows how to write each Built that is not a Call."""
 
     def construct(self, node: Built) -> Iterable[Node]:
-        """The nodes and Code that build it."""
+        """The nodes and Code that build this node."""
 
     def shortcut(self, node: Built, fetch: Callable[[Node], bytes | None]) -> bytes | None:
-        """The same as finished opcodes, if that is easy. `fetch` spells a node written before."""
+        """The node as finished opcodes, if that is easy. `fetch` spells a node written before."""
 
 
 def emit(root: Node, protocol: int, speller: Speller) -> Emitted:
@@ -116,7 +116,7 @@ class _Emitter:
         self.out: list[Node] = []
         self.names: set[str] = set()
         self.basic = True
-        self.needs = 2
+        self.needs = 2  # the lowest protocol that has every opcode so far
         # By id: the piece of `out` that finishes the node, or once it has a memo slot, its GET.
         self.memo: dict[int, int | bytes] = {}
         self.slots = 0

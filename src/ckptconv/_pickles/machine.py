@@ -29,6 +29,8 @@ from .nodes import (
 )
 
 _INLINE = 4096  # longer strings stay in the file, and longer names and numbers are refused
+_LAST_PROTOCOL = 5
+_INDEX_DIGITS = 10  # larger numbers can be chosen to collide in the memo
 _CALLS = (op.REDUCE, op.NEWOBJ, op.NEWOBJ_EX)
 _LONG_INDEX = struct.Struct("<I").unpack
 
@@ -62,7 +64,7 @@ class Machine:
         self._charged_objects = 0
 
     def charge(self, steps: int = 0, objects: int = 0) -> None:
-        """Spend those, and whatever has been read, memoized or marked since the last charge."""
+        """Spend the given cost, and what was read, memoized or marked since the last charge."""
         position, held = self.file.tell(), len(self._memo) + len(self._marks)
         objects += held - self._charged_objects
         self._dialect.budget.spend(steps, objects, text=position - self._charged_bytes)
@@ -77,7 +79,7 @@ class Machine:
 
     def set_protocol(self) -> None:
         self.pickle.protocol = self.read(1)[0]
-        if self.pickle.protocol > 5:
+        if self.pickle.protocol > _LAST_PROTOCOL:
             raise ValueError
 
     def skip_frame(self) -> None:
@@ -221,7 +223,7 @@ class Machine:
         self.stack.append(self._memo[self._index_line()])
 
     def _index_line(self) -> int:
-        if len(line := self.line()) > 10:  # larger numbers can be chosen to collide in the memo
+        if len(line := self.line()) > _INDEX_DIGITS:
             raise ValueError
         return int(line)
 
@@ -301,12 +303,13 @@ class Machine:
 
     def _fetched_next(self) -> Node:
         """What the next opcode takes from the memo, if that is what it does."""
-        ahead = self._blob.read(self.file.tell(), 12)
+        ahead = self._blob.read(self.file.tell(), len(op.GET) + _INDEX_DIGITS + 1)
         code, operand = ahead[:1], ahead[1:]
         if code in (op.BINGET, op.LONG_BINGET):
             width = 1 if code == op.BINGET else 4
             return self._memo.get(int.from_bytes(operand[:width], "little"))
-        return self._memo.get(int(operand.partition(b"\n")[0])) if code == op.GET else None
+        digits, newline, _ = operand.partition(b"\n")
+        return self._memo.get(int(digits)) if code == op.GET and newline else None
 
 
 def _too_many_digits() -> Exception:

@@ -58,10 +58,8 @@ class Global:
         self.module = module
         self.name = name
         if protocol < 3:
-            module, name = NAME_MAPPING.get((module, name)) or (
-                IMPORT_MAPPING.get(module, module),
-                name,
-            )
+            in_renamed_module = IMPORT_MAPPING.get(module, module), name
+            module, name = NAME_MAPPING.get((module, name), in_renamed_module)
         self.full = f"{module}.{name}"
 
 

@@ -114,7 +114,7 @@ RUN = {code: run if code in _BASIC else _not_basic(run) for code, (run, _, _) in
 
 
 def cost_of(codes: list[bytes]) -> tuple[int, int]:
-    """In steps and in objects."""
+    """What these opcodes cost together, in steps and in objects."""
     all_steps = all_objects = 0
     for code, times in Counter(codes).items():
         _, steps, objects = _ALL[code]
