@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import unicodedata
+
+# What no command line can hold: NUL, and the surrogates that do not stand for a byte.
+UNTYPABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 
 
 def is_visible(character: str) -> bool:
@@ -15,7 +19,8 @@ def is_visible(character: str) -> bool:
 def word(text: str) -> str:
     if all(map(is_visible, text)):
         return shlex.quote(text)
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(text)) + "'"
+    spelled = os.fsencode(UNTYPABLE.sub("?", text))
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in spelled) + "'"
 
 
 def path_word(path: object) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, Reduces, load, members, save, write_zip
+from support import ROOT, Reduces, load, members, pickle_zip, save, write_zip
 
 import ckptconv
 
@@ -103,3 +103,15 @@ class FiveSlots:
 def test_a_state_of_five_items_is_not_taken_for_an_old_variable():
     state = load(ckptconv.convert(save(FiveSlots(), "in.pt")).output).state
     assert (state[3].type, state[4].dtype) == ("mps", torch.float32)
+
+
+@pytest.mark.parametrize("name", ["a\ud800", "a\0"], ids=["surrogate", "nul"])
+def test_a_way_out_can_be_typed_whatever_the_blockers_name(name):
+    save({name: torch.tensor([1e300], dtype=torch.float64), "w": torch.ones(1)}, "in.pt")
+    (blocker,) = refusal("in.pt").report.findings
+    assert "--drop 'a*'" in blocker.help
+    assert load(ckptconv.convert("in.pt", drop="a*").output).keys() == {"w"}
+
+
+def test_a_pickle_that_ends_after_a_discarded_call_is_cut_short():
+    assert refusal(pickle_zip("in.pt", b"\x80\x02ca\nb\n)R0g")).code == "truncated"

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from .._errors import OptionError
 from .weights import unquoted
 
-_PATHS_TO_SUGGEST_FROM = 20_000
+PATHS_TO_SUGGEST_FROM = 20_000
 
 
 def matches(pattern: str, path: str) -> bool:
@@ -46,7 +46,7 @@ class Matches:
     def note(self, flag: str, used: Iterable[str], paths: Iterable[str] = ()) -> None:
         """Record the patterns that matched, and `paths` to suggest for any that never does."""
         self._used.update((flag, pattern) for pattern in used)
-        self._paths.setdefault(flag, []).extend(itertools.islice(paths, _PATHS_TO_SUGGEST_FROM))
+        self._paths.setdefault(flag, []).extend(itertools.islice(paths, PATHS_TO_SUGGEST_FROM))
 
     def require(self, flag: str, patterns: Iterable[str]) -> None:
         for pattern in patterns:
@@ -66,7 +66,7 @@ def is_inside(path: str, parent: str) -> bool:
 def no_match(flag: str, pattern: str, paths: Iterable[str]) -> OptionError:
     import difflib
 
-    some = itertools.islice(paths, _PATHS_TO_SUGGEST_FROM)
+    some = itertools.islice(paths, PATHS_TO_SUGGEST_FROM)
     known = {path: None for path in some if 0 < len(path) < 200}
     parents = (path[:at] for path in list(known)[:2000] for at in _dots(path))
     known |= dict.fromkeys(parents)  # in a flat state dict, a prefix can be meant too

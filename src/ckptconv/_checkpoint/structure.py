@@ -81,6 +81,11 @@ def entries(node: Node) -> Dict | None:
     return None
 
 
+def remove_entries(items: list[Node], slots: Collection[int]) -> None:
+    """From a Dict, each value in one of those slots, with its key."""
+    items[:] = [node for at, node in enumerate(items) if at not in slots and at + 1 not in slots]
+
+
 def is_graph_module(node: Node) -> bool:
     """torch.fx pickles a module's state as an argument."""
     is_call = type(node) is Call and node.name in _GRAPH_MODULES

@@ -11,7 +11,7 @@ from .._options import Options
 from .._passes.dtypes.losses import report_losses
 from .._passes.model.copies import leave_out_blocked_copies
 from .._report import Finding, Report, Snippet
-from .._shell import path_word
+from .._shell import UNTYPABLE, path_word
 from .._streaming.engine import write_sections
 from .._streaming.sections import Gather
 from .._tables.findings import BLOCKER
@@ -125,7 +125,7 @@ def _take(name: str, options: Options, blockers: list[Finding]) -> Options | Non
     way = WAYS[name]
     changes = dict(way.options)
     if way.names_in:
-        paths = (finding.path for finding in blockers if name in finding._ways)
+        paths = (UNTYPABLE.sub("*", each.path) for each in blockers if name in each._ways)
         named = dict.fromkeys(path.partition(":")[0] if way.names_files else path for path in paths)
         if len(named) > _MOST_PATHS:
             return None

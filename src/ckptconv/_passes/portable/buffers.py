@@ -11,6 +11,7 @@ from ..._checkpoint.structure import (
     entries,
     fields,
     is_module,
+    remove_entries,
     set_members,
     tensor_in,
     values_of,
@@ -127,7 +128,6 @@ def _register(state: Dict, names: list[str]) -> bool:
     else:
         return False
     members = set_members(state[slots[_UNSAVED]]) if _UNSAVED in slots else []
-    gone = {slots[name] >> 1 for name in (*names, _UNSAVED) if name in slots}
-    state[:] = [node for at, node in enumerate(state) if at >> 1 not in gone]
+    remove_entries(state, {slots[name] for name in (*names, _UNSAVED) if name in slots})
     state += _UNSAVED, Call(Global("builtins", "set"), Tuple([[*members, *names]]))
     return True

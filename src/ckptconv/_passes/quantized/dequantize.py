@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from ..._checkpoint.inventory import take_inventory
-from ..._checkpoint.structure import Role, entries, roots, tensor_in
+from ..._checkpoint.structure import Role, entries, remove_entries, roots, tensor_in
 from ..._checkpoint.tensors import Storage, Tensor
 from ..._checkpoint.walk import Site, Walk
 from ..._checkpoint.weights import unquoted
@@ -185,8 +185,7 @@ class _Editor:
     def finish(self) -> None:
         conversion = self._conversion
         for sites in self._doomed.values():
-            holder, gone = sites[0].holder, {site.at >> 1 for site in sites}
-            holder[:] = [node for at, node in enumerate(holder) if at >> 1 not in gone]
+            remove_entries(sites[0].holder, {site.at for site in sites})
         for holder, key, node in self._added:
             holder += key, node
         conversion.is_edited = bool(self._made or self._doomed)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from ..._checkpoint.patterns import covers, is_inside, matches
+from ..._checkpoint.patterns import PATHS_TO_SUGGEST_FROM, covers, is_inside, matches
 from ..._checkpoint.structure import (
     Role,
     attributes,
     is_bookkeeping,
     is_script_object,
+    remove_entries,
     tensor_in,
     values_of,
 )
@@ -16,8 +17,6 @@ from ..._errors import bad_option
 from ..._pickles.nodes import Node, text_of
 from ..._tables.findings import WARNING
 from ..conversion import Conversion
-
-_PATHS_FOR_HINTS = 20_000  # among which a near miss is suggested
 
 
 def drop(conversion: Conversion) -> None:
@@ -33,11 +32,11 @@ def drop(conversion: Conversion) -> None:
                 "needs. Drop the whole of that module, or use a narrower pattern."
             )
         if site.role is Role.ENTRY:
-            removals.setdefault(id(site.holder), (site.holder, set()))[1].add(site.at >> 1)
+            removals.setdefault(id(site.holder), (site.holder, set()))[1].add(site.at)
         else:
             site.holder[site.at] = None
-    for holder, pairs in removals.values():
-        holder[:] = [node for at, node in enumerate(holder) if at >> 1 not in pairs]
+    for holder, slots in removals.values():
+        remove_entries(holder, slots)
     conversion.omitted += dict.fromkeys(omitted)
     for site in doomed:
         if site.role is Role.PARAMETER:
@@ -84,7 +83,7 @@ def _find(conversion: Conversion) -> list[Site]:
     for site in Walk(root, conversion.budget, scalars=True, enter=lambda s: not _is_rnn_list(s)):
         if site.role in (Role.INNER, Role.KEY) or _is_bookkeeping(site):
             continue
-        if len(paths) < _PATHS_FOR_HINTS:
+        if len(paths) < PATHS_TO_SUGGEST_FROM:
             paths.append(conversion.address(site.path))
         # In a flat state dict, `encoder` means the keys that begin with `encoder.`.
         test = covers if site.role is Role.ENTRY else matches

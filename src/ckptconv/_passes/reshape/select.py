@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from ..._checkpoint.patterns import no_match
+from ..._checkpoint.patterns import PATHS_TO_SUGGEST_FROM, no_match
 from ..._checkpoint.structure import DICT_CLASSES, Role, class_of, entries, module_versions
 from ..._checkpoint.walk import Site, Walk
 from ..._checkpoint.weights import unquoted
 from ..._pickles.nodes import Call, Dict, Node, Tuple, text_of
 from ..conversion import Conversion
-
-_PATHS_FOR_HINTS = 20_000  # among which a near miss is suggested
 
 
 def select(conversion: Conversion) -> None:
@@ -32,7 +30,7 @@ def select(conversion: Conversion) -> None:
             near = near or site
         elif site.role is Role.ENTRY and plain.startswith(f"{wanted}."):
             mapping = mapping or site
-        if len(paths) < _PATHS_FOR_HINTS:
+        if len(paths) < PATHS_TO_SUGGEST_FROM:
             paths.append(site.path)
     if near is not None:
         pickle.root = near.node
