@@ -113,5 +113,7 @@ class Rehearsal(_Result):
 
     ready: bool = False
     used_mps: bool = False
+    device: str | None = None
+    device_reason: str = ""
     findings: list[ProgramFinding] = field(default_factory=list)
     repairs: list[ProgramFinding] = field(default_factory=list)

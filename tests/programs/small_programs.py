@@ -7,14 +7,19 @@ A line that ends in `# CODE: TEXT` is a fault with that code, and TEXT is the li
 
 import contextlib
 import io
+import linecache
+import os
 import re
-import sys
+import runpy
 import textwrap
+import traceback
 from pathlib import Path
-from unittest import mock
+from types import SimpleNamespace
 
-from ckptconv._programs.launch import Program
-from ckptconv._programs.session import Session
+import torch
+
+from ckptconv._programs.findings.places import Place
+from ckptconv._programs.session import Session, conclude
 
 PREAMBLE = """
 import copy, threading
@@ -61,6 +66,36 @@ REPAIRABLE = {
         x, at = torch.rand(3).to("mps"), torch.tensor([1]).to("mps")
         rows, columns = torch.meshgrid(x, torch.ones(2), indexing="ij")  # mixed-devices: rows, columns = torch.meshgrid(x, torch.ones(2).to("mps"), indexing="ij")
         show(*(rows + columns).tensor_split(at))  # mixed-devices: show(*(rows + columns).tensor_split(at.cpu()))
+    """,
+    "copies into float64": """
+        x, home = torch.rand(2).to("mps"), torch.zeros(4, dtype=torch.float64)
+        home[:2] = x  # float64: home[:2] = x.cpu()
+        home[2:].copy_(x, non_blocking=True)  # float64: home[2:].copy_(x.cpu())
+        home[0] = x.sum()  # float64: home[0] = x.sum().item()
+        a = torch.as_tensor(x, dtype=torch.float64, device="cpu")  # float64: a = x.cpu().double()
+        b = x.to("cpu", torch.float64)  # float64: b = x.cpu().double()
+        c = x.type_as(home)  # float64: c = x.cpu().type_as(home)
+        d = home.new_tensor(x)  # float64: d = home.new_tensor(x.cpu())
+        e = x.type(torch.DoubleTensor)  # float64: e = x.cpu().double()
+        show(home, a + b + c + d + e)
+    """,
+    "a gradient that would be widened on its way back": """
+        w = torch.ones(2, dtype=torch.float64, requires_grad=True)
+        y = w.to("mps", torch.float32)  # float64: y = w.float().to("mps")
+        y.square().sum().backward()
+        show(w.grad)
+    """,
+    "a type by its name": """
+        x = torch.rand(2).to("mps")
+        y = torch.ones(2).long().type(x.type())  # tensor-type: y = torch.ones(2).long().type_as(x)
+        show(x + y)
+    """,
+    "a subclass with its own way to move": """
+        class Packed(nn.Parameter):
+            def to(self, *args, **kwargs):
+                return Packed(super().to(*args, **kwargs).data, requires_grad=False)
+        w = Packed(torch.ones(2), requires_grad=False).to("mps")
+        show(w.double())  # float64: show(w)
     """,
     "a double model": """
         model = nn.Linear(3, 2).double()
@@ -313,12 +348,6 @@ CORRECT = {
         show(isinstance(tagged, Tagged) + 0, tagged.shape, tagged.size(1), tagged + fixed)
         show(torch.fx.symbolic_trace(Flat())(x))
     """,
-    "copies into float64": """
-        x, home = torch.rand(2).to("mps"), torch.zeros(4, dtype=torch.float64)
-        home[:2] = x
-        home[2:].copy_(x, non_blocking=True)
-        show(home, torch.as_tensor(x, dtype=torch.float64, device="cpu"))
-    """,
     "gradients of its own": """
         class Twice(torch.autograd.Function):
             @staticmethod
@@ -373,6 +402,25 @@ UNREPAIRABLE = {
         lstm.share_memory()  # kernel-limit: pass
     """,
 }
+if not hasattr(torch.mps, "_initialized"):
+    REPAIRABLE["dropout in a checkpoint"] = """
+        from torch.utils.checkpoint import checkpoint
+        net, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).to("mps"), torch.rand(4).to("mps").requires_grad_()
+        a = checkpoint(net, x, use_reentrant=False)  # checkpoint-random: a = net(x)
+        b = checkpoint(net, a, use_reentrant=True)  # checkpoint-random: b = net(a)
+        c = checkpoint(net[0], b, use_reentrant=False)
+        c.square().sum().backward()
+        show(x.grad, torch.rand(1, device="mps"))
+    """
+if torch.__version__ < "2.16":
+    REPAIRABLE["attention with dropout"] = """
+        attend, q = nn.functional.scaled_dot_product_attention, torch.rand(1, 2, 4, 8).to("mps")
+        mask, live = torch.ones(4, 4).tril().bool().to("mps"), q.clone().requires_grad_()
+        a = attend(q, q, q, mask, 0.5)  # kernel-limit: a = attend(live, q, q, mask, 0.5)
+        with torch.no_grad(): b = attend(live, q, q, dropout_p=0.5, scale=2.0)  # kernel-limit: b = attend(live, q, q, dropout_p=0.5, scale=2.0)
+        show(a, b, attend(q, q, q), attend(live, q, q, dropout_p=0.5))
+    """
+
 MISSING_KERNEL = """
     x = torch.rand(1, 1, 6, 6).to("mps")
     nn.FractionalMaxPool2d(2, output_size=3)(x)  # no-kernel: pass
@@ -401,15 +449,20 @@ def places(entries):
 
 def play(text, rehearses=True, repair_for=None):
     """The result, what the program printed, and how it ended."""
-    program, printed = Program(write(text), [], is_module=False), io.StringIO()
-    session = Session(program.start)
+    path, printed, session = os.path.abspath(write(text)), io.StringIO(), Session()
+    ending = SimpleNamespace(code=0, error=None)
+    linecache.checkcache()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(sys, path=["", *sys.path], argv=[]))
         stack.enter_context(contextlib.redirect_stdout(printed))
-        stack.callback(sys.modules.update, __main__=sys.modules["__main__"])
         session.enter(stack, rehearses, repair_for)
-        ending = program.run()
-    return session.finish(ending.code == 0), printed.getvalue(), ending
+        try:
+            runpy.run_path(path, run_name="__main__")
+        except Exception as error:
+            traceback.print_exc()
+            ending = SimpleNamespace(code=1, error=error)
+    start = Place(path, 1) if rehearses else None
+    conclude(session.result, session.faults.facts, start, succeeded=ending.code == 0)
+    return session.result, printed.getvalue(), ending
 
 
 def numbers(printed):

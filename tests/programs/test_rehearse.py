@@ -1,7 +1,11 @@
 """A rehearsal names exactly the lines that would fail, and nothing else."""
 
+import pickle
+import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -18,7 +22,7 @@ from small_programs import (
     plain_numbers,
     play,
 )
-from support import save
+from support import jit, save
 from torch.utils.flop_counter import FlopCounterMode
 
 import ckptconv
@@ -348,7 +352,7 @@ def test_a_block_leaves_torch_as_it_was_even_after_an_error():
 
 @pytest.mark.parametrize("around", ["suppress(RuntimeError)", "torch.device('meta')"])
 def test_what_surrounds_the_first_block_is_not_taken_for_a_changed_torch(around, monkeypatch):
-    monkeypatch.setattr(session, "_tried", [])
+    monkeypatch.setattr(session, "_passed", [])
     text = f"""
         import ckptconv
         from contextlib import suppress
@@ -364,8 +368,109 @@ def test_what_surrounds_the_first_block_is_not_taken_for_a_changed_torch(around,
 
 
 def test_a_torch_that_has_changed_too_much_is_named(monkeypatch):
-    monkeypatch.setattr(session, "_tried", [])
-    monkeypatch.setattr(stand_in.internals, "redispatch_function", None)
+    monkeypatch.setattr(session, "_passed", [])
+    monkeypatch.delattr(stand_in.internals, "redispatch_function")
     with pytest.raises(ckptconv.CheckpointError, match="too old or too changed") as raised:
         ckptconv.rehearse().__enter__()
     assert raised.value.code == "torch-unsupported"
+
+
+class Pair(tuple):
+    """As e3nn has."""
+
+    __len__ = __iter__ = __getitem__ = None
+
+    def __reduce__(self):
+        return Pair, (list(tuple.__iter__(self)),)
+
+
+@pytest.mark.parametrize("repair_for", [None, "mps"])
+def test_no_method_of_a_loaded_container_is_called(repair_for):
+    save(Pair([torch.ones(2)]), "pair.pt")
+    text = "print(tuple.__getitem__(torch.load('pair.pt', 'mps', weights_only=False), 0).device)"
+    result, printed, _ = play(text, repair_for=repair_for)
+    assert result.ready and printed == "mps:0\n"
+
+
+@pytest.mark.parametrize("repair_for", [None, "mps"])
+def test_our_own_load_gives_torchscript_that_runs(repair_for):
+    jit.save(jit.script(torch.nn.Linear(2, 2).double()), "script.pt")
+    text = """
+        import ckptconv
+        model = ckptconv.load("script.pt", "mps", weights_only=False)
+        print(model(torch.ones(2, device="mps")).device)
+    """
+    result, printed, _ = play(text, repair_for=repair_for)
+    assert result.ready and printed == "mps:0\n"
+
+
+@pytest.mark.parametrize("repair_for", [None, "mps"])
+def test_whatever_is_patched_can_be_pickled(repair_for):
+    modules = [module for name, module in sys.modules.items() if name.startswith("torch")]
+    modules = [module for module in modules if type(module) is ModuleType]
+    before = [dict(vars(module)) for module in modules]
+    with ExitStack() as stack:
+        session.Session().enter(stack, rehearses=True, repair_for=repair_for)
+        patched = [
+            value
+            for module, names in zip(modules, before, strict=True)
+            for name, value in vars(module).items()
+            if callable(value) and value is not names.get(name, value)
+        ]
+        assert torch.load in patched and torch.serialization.load is torch.load
+        assert all(pickle.loads(pickle.dumps(value)) is value for value in patched)
+
+
+def test_a_library_that_is_told_to_use_cuda_is_one_mistake_of_the_program(monkeypatch):
+    Path("site-packages").mkdir()
+    Path("site-packages/placer.py").write_text(
+        "import threading, torch\n"
+        "def place(device):\n"
+        "    torch.cuda.synchronize(device)\n"
+        "    thread = threading.Thread(target=lambda: torch.ones(1).to(device))\n"
+        "    thread.start(), thread.join()\n"
+        "def insist():\n"
+        "    return torch.ones(1).cuda()\n"
+    )
+    monkeypatch.syspath_prepend("site-packages")
+    findings = play("import placer\nwhere = 'cuda'\nplacer.place(where)\nplacer.insist()")[
+        0
+    ].findings
+    assert [f.source for f in findings] == ["placer.place(where)", "return torch.ones(1).cuda()"]
+
+
+@pytest.mark.skipif(hasattr(torch.mps, "_initialized"), reason="this torch replays the state")
+def test_a_segment_that_restores_the_random_state_itself_is_sound():
+    result = play("""
+        from torch.utils.checkpoint import checkpoint
+        def segment(x, state):
+            torch.mps.set_rng_state(state)
+            return nn.functional.dropout(x) * x
+        x = torch.ones(8, device="mps", requires_grad=True)
+        checkpoint(segment, x, torch.mps.get_rng_state(), use_reentrant=False).sum().backward()
+        checkpoint(lambda t: t * torch.rand(8).to("mps"), x, use_reentrant=False).sum().backward()
+    """)[0]
+    assert result.findings == []
+
+
+GROUP = """
+    import torch.distributed as dist
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        x = torch.ones(2, device="mps")
+        dist.all_reduce(x)  # distributed: pass
+        dist.broadcast(x, 0)  # distributed: pass
+        dist.all_gather([torch.empty_like(x)], x)  # distributed: pass
+        dist.barrier(device_ids=[0])  # distributed: pass
+        dist.all_reduce(x.cpu()), dist.barrier(), dist.all_gather_object([None], 1)
+        net = nn.parallel.DistributedDataParallel(nn.Linear(2, 2).to("mps"))  # distributed: pass
+        train(net, x)
+    finally:
+        dist.destroy_process_group()
+"""
+
+
+def test_no_collective_takes_a_tensor_on_mps(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    result, _, ending = play(GROUP)
+    assert ending.code == 0 and places(result.findings) == marks(GROUP)

@@ -17,7 +17,7 @@ from small_programs import (
 )
 from support import Reduces, run, save
 
-from ckptconv._programs.findings.explanations import explain
+from ckptconv._programs.findings.failures import describe
 
 ALL = REPAIRABLE | CORRECT
 
@@ -185,5 +185,5 @@ def test_a_cuda_file_loads_with_its_views(legacy):
 def test_what_is_not_repaired_stops_with_an_explanation(line, advice):
     save(Reduces(print, ("ran",)), "code.pt")
     _, printed, ending = play(line, repair_for="mps")
-    place, text = explain(ending.error)
-    assert place.source == line and advice in text and not printed
+    failure = describe(ending.error, ending.error.__traceback__)
+    assert failure.place.source == line and advice in failure.explanation and not printed

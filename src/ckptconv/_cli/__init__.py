@@ -15,26 +15,20 @@ def _terminate(number: int, _: FrameType | None) -> None:
 
 
 def main() -> None:
-    runs_a_program = sys.argv[1:2] in (["rehearse"], ["run"])  # which must find nothing changed
-    if not runs_a_program:
-        _prepare_process()
+    if sys.argv[1:2] not in (["rehearse"], ["run"]):  # whose program would inherit it
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # unused here, and slow to start
     gc.disable()
     from .app import app
 
     gc.freeze()  # so that no collection, the one at exit included, scans the imports
     gc.enable()
-    try:
-        app(prog_name="ckptconv")
-    finally:
-        if not runs_a_program:  # its objects may have files to flush
-            gc.freeze()
-
-
-def _prepare_process() -> None:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # unused here, and slow to start
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), _terminate)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="ckptconv")
+    finally:
+        gc.freeze()

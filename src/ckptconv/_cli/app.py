@@ -316,7 +316,10 @@ def rehearse(
 
     Exits 0 for no fault, 1 for faults or if it never used mps, and 2 if the program failed.
     """
-    _launch(command, is_module, report, rehearses=True, device="mps" if repair else None)
+    from . import programs
+
+    with Printer(as_json=False, quiet=False).failures(None):
+        raise typer.Exit(programs.rehearse(programs.named(command, is_module), report, repair))
 
 
 @app.command(context_settings=_PASS_ON)
@@ -335,15 +338,7 @@ def run(
 
     Exits with the program's own code, or 2 if the device is absent.
     """
-    _launch(command, is_module, report, rehearses=False, device=device)
-
-
-def _launch(
-    command: list[str], is_module: bool, report: str | None, rehearses: bool, device: str | None
-) -> None:
-    from .._programs.launch import Program
-    from .programs import launch
+    from . import programs
 
     with Printer(as_json=False, quiet=False).failures(None):
-        code = launch(Program(command[0], command[1:], is_module), report, rehearses, device)
-    raise typer.Exit(code)
+        raise typer.Exit(programs.run(programs.named(command, is_module), report, device))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from .._tables.releases import Releases
 from . import internals
 
 Args: TypeAlias = tuple[Any, ...]
@@ -33,6 +34,8 @@ _PYTHON_TYPES = {
 NOT_TENSORS = frozenset([int, float, bool, str, type(None), slice, torch.Size])
 _SLICES = frozenset([int, slice, type(None), type(...)])
 MOVES = (Tensor.to, Tensor.type, Tensor.type_as, *_FIXED_MOVES)
+ATTENTION = torch.nn.functional.scaled_dot_product_attention
+_NO_ATTENTION_DROPOUT = Releases(before=(2, 16))
 FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 SPLITS = (Tensor.tensor_split, torch.tensor_split)
 MIXING = frozenset(  # any of these tensors may be on the CPU
@@ -87,7 +90,7 @@ COMMON = frozenset(
     getattr(owner, name)
     for name in (
         *("add", "sub", "mul", "div", "neg", "pow", "rsqrt", "tanh", "sigmoid", "where", "argmax"),
-        *("addmm", "bmm", "matmul", "linear", "scaled_dot_product_attention", "softmax"),
+        *("addmm", "bmm", "matmul", "linear", "softmax"),
         *("relu", "gelu", "silu", "layer_norm", "dropout", "cat", "clone", "contiguous", "reshape"),
         *("__or__", "__and__", "__invert__", "__eq__", "__rsub__", "__bool__", "any", "mean"),
         *("embedding", "isin", "max"),
@@ -109,9 +112,19 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
             continue
         if kind is Tensor or isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple) and value and not isinstance(value[0], float | str):
-            found += tensors_in(value)
+        elif (items := _items_of(value)) and not isinstance(items[0], float | str):
+            found += tensors_in(items)
     return found
+
+
+def _items_of(value: Any) -> Sequence[Any]:
+    """Those of a list or a tuple. No method of a subclass is called: it may refuse."""
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return value  # type: ignore[no-any-return]
+    if issubclass(kind, tuple):
+        return list(tuple.__iter__(value))
+    return list(list.__iter__(value)) if issubclass(kind, list) else ()
 
 
 def replaced(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -120,10 +133,35 @@ def replaced(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
         return change(value)
     if type(value) is dict:
         return {key: replaced(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple) and tensors_in(value):
-        items = [replaced(item, change) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+    if not tensors_in(_items_of(value)):
+        return value
+    kind, items = type(value), [replaced(item, change) for item in _items_of(value)]
+    if hasattr(kind, "_fields"):  # a named tuple
+        return tuple.__new__(kind, items)
+    if kind.__module__ == "torch.return_types":
+        return kind(items)
+    return tuple(items) if issubclass(kind, tuple) else items
+
+
+def plain_to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A subclass's own `to` has run by now, and would only lead back to us."""
+    func: Callable[..., Tensor] = Tensor.to
+    return func(tensor, *args, **kwargs)
+
+
+def attention_needs_formula(args: Args, kwargs: Keywords) -> bool:
+    """Whether MPS's kernel for scaled_dot_product_attention refuses these, for their dropout."""
+    if not kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):
+        return False
+    inputs = [*args[:3], *(kwargs[key] for key in ("query", "key", "value") if key in kwargs)]
+    wants_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+    return not wants_gradient and _NO_ATTENTION_DROPOUT.include_installed
+
+
+def dtype_of_copy(func: Function, args: Args, kwargs: Keywords) -> torch.dtype | None:
+    """What one of FROM_DATA, or `new_tensor`, casts its data to."""
+    own = args[0].dtype if func is Tensor.new_tensor else None
+    return asked_dtype((), kwargs) or own
 
 
 def operands(func: Function, args: Args, kwargs: Keywords) -> list[Tensor]:
@@ -237,6 +275,15 @@ def move_in(
     if [value for value in given if isinstance(value, bool)][1:] == [True]:  # after non_blocking
         options["copy"] = True
     return Move(device, dtype, options)
+
+
+def type_asked_for(args: Args, kwargs: Keywords) -> Any:
+    """By a call of Tensor.type. None if it only asks for the tensor's own."""
+    return args[1] if args[1:] else kwargs.get("dtype")
+
+
+def names_mps_type(kind: Any) -> bool:
+    return isinstance(kind, str) and kind.startswith("torch.mps.")
 
 
 def _move_to_type(kind: Any) -> Move:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._subclasses import fake_tensor
+from torch.distributed.utils import _recursive_to
 from torch.jit import _script, _serialization, _trace
 from torch.utils import _device, _python_dispatch, checkpoint
 
@@ -27,6 +28,7 @@ pop_function_mode = _C._pop_torch_function_stack
 push_function_mode = _C._push_on_torch_function_stack
 past_modes = _C._skip_one_hop_torch_function  # redispatch_function, less a call
 PLAIN = frozenset([Tensor, torch.nn.Parameter])
+attention_formula = torch._scaled_dot_product_attention_math
 parse_to = _C._nn._parse_to
 FACTORIES = frozenset(_device._device_constructors())
 # Python methods of Tensor that call the C++ one of the same name, which torch reports as them.
@@ -42,6 +44,11 @@ CUDA_START = torch.cuda, "_lazy_init"
 ACCELERATOR = _C, "_get_accelerator"
 STORAGE_TAGS = torch.serialization, "_package_registry"
 CHECKPOINT_CHECKS = checkpoint, "_allowed_determinism_checks_to_fns"
+REENTRANT_CHECKPOINT = checkpoint.CheckpointFunction, "forward"
+_GENERATORS = [f"_checkpoint_without_reentrant_generator{end}" for end in ("_impl", "")]
+PLAIN_CHECKPOINT = checkpoint, next(name for name in _GENERATORS if hasattr(checkpoint, name))
+DISTRIBUTED = torch.distributed, getattr(torch.distributed, "distributed_c10d", None)
+SHARING = "_share_fd_cpu_", "_share_filename_cpu_"  # the methods of a storage that send it
 PYTHON_HANDOVERS = [(m, "handle_torch_function") for m in (torch.nn.functional, torch._tensor)]
 FAKING = fake_tensor.FakeTensorConverter, "from_real_tensor"
 SCRIPT_MODULES = _script.ScriptModule, _script.RecursiveScriptModule
@@ -85,6 +92,8 @@ class Operator(NamedTuple):
     writes: tuple[int | str, ...]  # the positions and keywords of the arguments that it changes
     aliases: bool  # whether it returns an argument, or a view of one
     decompose: Callable[..., Any] | None  # if it is made of other operators
+    is_random: bool = False
+    is_collective: bool = False
 
 
 def describe(op: Any) -> Operator:
@@ -101,6 +110,8 @@ def describe(op: Any) -> Operator:
         tuple(a.name if a.kwarg_only else at for at, a in written),
         any(result.alias_info for result in schema.returns),
         (lambda *a, **k: op._op_dk(_IMPLICIT, *a, **k)) if is_made and not has_own else None,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        is_collective="c10d" in op.namespace,
     )
 
 
@@ -167,8 +178,18 @@ def node_of(function: Any) -> type:
     return kind
 
 
+def backward_id() -> int:
+    """Of the backward pass that is running, or -1."""
+    return int(_graph_task())
+
+
 def is_in_backward() -> bool:
-    return bool(_graph_task() != -1)
+    return backward_id() != -1
+
+
+def moved_to(inputs: Any, device: torch.device) -> Any:
+    """With each tensor in it on that device, as DistributedDataParallel moves its inputs."""
+    return _recursive_to(inputs, device, False)[0]
 
 
 def default_device() -> torch.device | None:

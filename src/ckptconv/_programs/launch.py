@@ -1,31 +1,26 @@
-"""Runs a script or a module as `python` would."""
+"""Runs a program in a Python of its own, and gathers what that recorded once it has gone."""
 
 from __future__ import annotations
 
-import builtins
 import importlib.util
 import os
-import pkgutil
-import runpy
+import subprocess
 import sys
-import threading
-import traceback
-from collections.abc import Callable
-from importlib.machinery import PathFinder, SourceFileLoader, SourcelessFileLoader
-from types import ModuleType
-from typing import Any, NamedTuple
+import tempfile
+from importlib.machinery import PathFinder
+from typing import NamedTuple
 
-from .._errors import ReadError
-from .findings import places
+from .._errors import CheckpointError, ReadError
+from .._results import Rehearsal
+from .devices import Choice
+from .findings import faults, journal
+from .findings.failures import Failure, chief_failure
 from .findings.places import Place
+from .orders import Orders
+from .session import conclude
+from .signals import wait_for
 
-INTERRUPTED = 130
-_run_module = vars(runpy)["_run_module_as_main"]  # what `python -m` calls
-
-
-class Ending(NamedTuple):
-    code: int  # as Python would exit
-    error: BaseException | None = None
+_UNUSED = Choice("cpu", "the program never imported torch")
 
 
 class Program(NamedTuple):
@@ -37,94 +32,55 @@ class Program(NamedTuple):
     def start(self) -> Place:
         return Place(self.name if self.is_module else os.path.abspath(self.name), 1)
 
+    @property
+    def command(self) -> list[str]:
+        how = ["-m"] if self.is_module else []
+        return [sys.executable, *how, self.name, *self.arguments]
+
     def check(self) -> None:
         """Raises ReadError if it is not there. Nothing of it runs."""
-        top = self.name.partition(".")[0]
-        if self.is_module and not (
-            top and (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top))
-        ):
-            raise ReadError(
-                "not-found",
-                f"Python finds no module named {self.name}. Check its name.",
-            )
+        if self.is_module and not _is_importable(self.name.partition(".")[0]):
+            message = f"Python finds no module named {self.name}. Check its name."
+            raise ReadError("not-found", message)
         if not self.is_module and not os.path.exists(self.name):
             raise ReadError(
                 "not-found",
                 f"There is no script at {self.name}. Leave out `python`; for a module, use -m.",
             )
 
-    def run(self) -> Ending:
-        sys.argv = [self.name, *self.arguments]
-        try:
-            try:
-                self._run_as_main()
-                ending = Ending(0)
-            except SystemExit as stop:
-                ending = Ending(_exit_code(stop))
-            except Exception as error:
-                _print_traceback(error)
-                ending = Ending(1, error)
-            _wait_for_threads()
-        except KeyboardInterrupt:
-            return Ending(INTERRUPTED)
-        return ending
 
-    def _run_as_main(self) -> None:
-        """It stays `__main__` afterwards, for threads and exit handlers that pickle its classes."""
-        main = sys.modules["__main__"] = ModuleType("__main__")
-        vars(main)["__builtins__"] = builtins
-        if self.is_module:
-            places.adopt(self.name)
-            sys.path[:1] = [os.getcwd()]
-            _run_module(self.name)
-        elif pkgutil.get_importer(self.start.file) is not None:  # a folder, or a zip
-            sys.path[:1] = [self.start.file]
-            _run_module("__main__", alter_argv=False)
-        else:
-            sys.path[:1] = [os.path.dirname(os.path.realpath(self.name))]
-            kind = SourcelessFileLoader if self.name.endswith(".pyc") else SourceFileLoader
-            file, loader = self.start.file, kind("__main__", self.start.file)
-            vars(main).update(__file__=file, __cached__=None, __loader__=loader)
-            if kind is SourcelessFileLoader:
-                loader.exec_module(main)
-            else:  # which leaves no __pycache__ beside it
-                exec(compile(loader.get_data(file), file, "exec", dont_inherit=True), vars(main))
+def _is_importable(name: str) -> bool:
+    in_this_folder = name and PathFinder.find_spec(name, [os.getcwd()])
+    return bool(name and (in_this_folder or importlib.util.find_spec(name)))
 
 
-def _exit_code(stop: SystemExit) -> int:
-    if stop.code is None or isinstance(stop.code, int):
-        return stop.code or 0
-    print(stop.code, file=sys.stderr)
-    return 1
+class Outcome(NamedTuple):
+    result: Rehearsal
+    code: int  # the program's. For one that a signal ended, 128 plus its number, as in a shell
+    failure: Failure | None
 
 
-def _print_traceback(error: Exception) -> None:
-    """Without our own frames, which say nothing about the program."""
-    described = traceback.TracebackException.from_exception(error)
-    ours = os.path.dirname(__file__), runpy.__file__, "<frozen runpy>"
-    described.stack[:] = [frame for frame in described.stack if not frame.filename.startswith(ours)]
-    print("".join(described.format()), end="", file=sys.stderr)
-
-
-def _wait_for_threads() -> None:
-    """As Python does before it exits. An idle pool's workers end only then, so are passed over."""
-    for thread in threading.enumerate():
-        is_pooled = str(
-            getattr(getattr(thread, "_target", None), "__module__", type(thread).__module__)
-        ).startswith("concurrent.")
-        if thread is not threading.current_thread() and not thread.daemon and not is_pooled:
-            thread.join()
-
-
-def at_first_import_of_torch(action: Callable[[], None]) -> None:
-    """We have imported it already, but the program may set up its environment first."""
-    original = builtins.__import__
-
-    def watching(name: str, *args: Any, **kwargs: Any) -> Any:
-        if name.partition(".")[0] == "torch" and places.direct_caller() is not places.Owner.TORCH:
-            if builtins.__import__ is watching:
-                builtins.__import__ = original
-            action()
-        return original(name, *args, **kwargs)
-
-    builtins.__import__ = watching
+def launch(program: Program, rehearses: bool, choice: Choice | None) -> Outcome:
+    """`choice` is the device to repair for, or None for no repairs."""
+    with tempfile.NamedTemporaryFile(prefix="ckptconv-", suffix=".jsonl") as file:
+        module = program.name if program.is_module else ""
+        orders = Orders(file.name, rehearses, choice.device if choice else None, module)
+        fallback = {faults.FALLBACK_SETTING: "1"} if choice else {}
+        environment = fallback | dict(os.environ) | orders.variables(os.environ)
+        code = wait_for(subprocess.Popen(program.command, env=environment, close_fds=False))
+        records = journal.read(file)
+    facts = records.facts
+    if facts.refusal is not None:
+        raise CheckpointError(*facts.refusal)
+    if not facts.has_started and code < 128:
+        raise CheckpointError(
+            "not-watched",
+            f"{sys.executable} ran the program without ckptconv, which it could not import. "
+            "Install ckptconv with pip, in the program's own environment.",
+        )
+    result = Rehearsal(findings=records.findings, repairs=records.repairs)
+    if choice is not None and not rehearses:
+        known = choice if choice.device == "cpu" else _UNUSED
+        result.device, result.device_reason = facts.chosen or known
+    conclude(result, facts, program.start if rehearses else None, succeeded=code == 0)
+    return Outcome(result, code, chief_failure(records.failures) if code else None)

@@ -1,31 +1,25 @@
-"""Finds the tensors in what `torch.load` returned."""
+"""Finds the tensors in what `torch.load` returned, or in what is sent to another process."""
 
 from __future__ import annotations
 
-from collections import deque
+import gc
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor
 
+_NOT_DATA = (type, ModuleType, FunctionType, BuiltinFunctionType, FrameType, str, int, float)
+
 
 def tensors_inside(root: Any) -> Iterator[Tensor]:
-    """Each once. They can be changed in place through `.data`, wherever they are held."""
+    """Each once. The collector says what an object holds, so none of its own methods is called."""
     seen: dict[int, Any] = {}
     waiting = [root]
     while waiting:
         value = waiting.pop()
-        if id(value) in seen or isinstance(
-            value, type | ModuleType | FunctionType | str | int | float
-        ):
-            continue
-        seen[id(value)] = value
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, dict):
-            waiting += [*dict.keys(value), *dict.values(value)]
-        elif isinstance(value, list | tuple | set | frozenset | deque):
-            waiting += value
-        if hasattr(type(value), "__dict__") and type(value).__dictoffset__:
-            waiting.append(object.__getattribute__(value, "__dict__"))
+        if id(value) not in seen and not issubclass(type(value), _NOT_DATA):
+            seen[id(value)] = value
+            waiting += gc.get_referents(value)
+            if issubclass(type(value), Tensor):
+                yield value

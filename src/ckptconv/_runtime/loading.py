@@ -12,17 +12,20 @@ from .._errors import CheckpointError, ReadError, bad_option
 from .._writers.writer import OutputFile
 
 
-def mps_works() -> bool:
-    """A virtual Mac says that MPS is available, and then cannot allocate anything."""
+def mps_refusal() -> str | None:
+    """Why MPS cannot be used. A virtual Mac says that it is available, and cannot allocate."""
+    if not torch.backends.mps.is_built():
+        return "this build of torch has no MPS"
     try:
-        return torch.backends.mps.is_available() and torch.empty(1, device="mps") is not None
-    except RuntimeError:
-        return False
+        torch.empty(1, device="mps")
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None if torch.backends.mps.is_available() else "torch finds no GPU that it can use"
 
 
 def choose_device(wanted: object) -> torch.device:
     if wanted == "auto":
-        usable = {"mps": mps_works(), "cuda": torch.cuda.is_available()}
+        usable = {"mps": mps_refusal() is None, "cuda": torch.cuda.is_available()}
         wanted = next((name for name, ok in usable.items() if ok), "cpu")
     try:
         device = torch.device(str(wanted))

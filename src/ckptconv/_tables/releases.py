@@ -43,3 +43,8 @@ SAFE_NAMES = {  # allow these with weights_only=True
     "torch.bcomplex32": Releases(since=(2, 14)),
     "torch.float8_e5m3fnu": Releases(since=(2, 16)),
 }
+MPS_ON_MACOS_14 = Releases(before=(2, 15))  # later ones need macOS 15 for it
+
+
+def spelled(version: Version) -> str:
+    return f"{version[0]}.{version[1]}"

@@ -17,6 +17,7 @@ from ..findings import faults
 from ..findings.ledger import Ledger
 from ..findings.places import Owner, direct_caller
 from ..patches import Patches, answer, class_made_by
+from .checkpoints import replay_random_numbers
 from .repair_calls import RepairedCalls
 from .repair_files import repair_files
 from .repair_on_cpu import CudaOnTheCpu, keep_track
@@ -34,7 +35,9 @@ def repairing(device: str, ledger: Ledger) -> Iterator[None]:
         _redirect_random_states(patches, device)
         _keep_half_autocast_off(patches, device, ledger)
         _note_fallbacks(patches, ledger)
-        if device == "cpu":
+        if device == "mps":
+            replay_random_numbers(patches, ledger)
+        else:
             keep_track(patches)
             patches.set(torch.backends.mps, "is_available", answer(False))
             patches.set(torch.mps, "is_available", answer(False))

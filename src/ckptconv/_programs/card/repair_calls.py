@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from .. import calls, express, internals
-from ..calls import NARROWER, NOT_TENSORS, Args, Function, Keywords, tensors_in
+from ..calls import NARROWER, NOT_TENSORS, Args, Function, Keywords, plain_to, tensors_in
 from ..findings import faults
 from ..findings.ledger import Ledger
 from ..internals import PLAIN
+from .attention import by_the_formula
 
 _OPERATORS = {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "truediv": "div"}
 _OPERATORS |= {"floordiv": "floor_divide", "mod": "remainder", "contains": "eq"}
@@ -77,25 +78,52 @@ class RepairedCalls(express.Mode):
         if calls.device_type(device) == "mps":
             if (dtype := dtype or _inferred_dtype(func, args)) in NARROWER:
                 kwargs["dtype"] = self._narrowed(dtype)
-        elif func in calls.FROM_DATA and dtype in NARROWER:  # cast where float64 exists
-            args = calls.replaced(args, lambda data: data.cpu() if data.is_mps else data)
+        elif func in (*calls.FROM_DATA, Tensor.new_tensor) and args:
+            args = *args[:-1], self._source_for(calls.dtype_of_copy(func, args, kwargs), args[-1])
+        return func(*args, **kwargs)
+
+    def _new_tensor(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        return self._make(func, args, kwargs, kwargs.get("device") or args[0].device)
+
+    def _source_for(self, dtype: torch.dtype | None, value: Any) -> Any:
+        """For a copy as that dtype. MPS would make the cast itself, and has no float64."""
+        if not (dtype in NARROWER and isinstance(value, Tensor) and value.is_mps):
+            return value
+        self._note(faults.FLOAT64_ON_THE_WAY_BACK)
+        return plain_to(value, "cpu")
+
+    def _attend(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        given = tensors_in((*args, *kwargs.values()))
+        if calls.attention_needs_formula(args, kwargs) and any(t.is_mps for t in given):
+            self._note(faults.ATTENTION_DROPOUT)
+            with self:
+                return by_the_formula(*args, **kwargs)
+        if len({tensor.is_cpu for tensor in given}) > 1:
+            return self._mixed(func, args, kwargs)
         return func(*args, **kwargs)
 
     def _move(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         """non_blocking is dropped, as it has been seen to race on MPS."""
         tensor = args[0]
-        if func is Tensor.type and len(args) == 1 and not kwargs:
+        if func is Tensor.type and (kind := calls.type_asked_for(args, kwargs)) is None:
             return func(tensor)
+        if func is Tensor.type and calls.names_mps_type(kind):
+            self._note(faults.TYPE_NAME)
         move = calls.move_in(func, args, kwargs, lambda other: other.device)
         device, dtype = self._redirected(move.device), move.dtype or tensor.dtype
         is_for_mps = tensor.is_mps if device is None else calls.device_type(device) == "mps"
         if is_for_mps and dtype in NARROWER:
             dtype = self._narrowed(dtype)
         if device is None or tensor.is_mps == is_for_mps:
-            return tensor.to(device, dtype, **move.options)
+            return plain_to(tensor, device, dtype, **move.options)
         if is_for_mps:  # cast where float64 exists
-            return tensor.to(dtype).to(device, **move.options)
-        return tensor.to(device, **move.options).to(dtype)
+            is_trained = tensor.requires_grad and torch.is_grad_enabled()
+            if is_trained and tensor.dtype in NARROWER and move.dtype not in (None, *NARROWER):
+                self._note(faults.FLOAT64_GRADIENT)
+            return plain_to(plain_to(tensor, dtype), device, **move.options)
+        if dtype in NARROWER and tensor.is_mps:
+            self._note(faults.FLOAT64_ON_THE_WAY_BACK)
+        return plain_to(plain_to(tensor, device, **move.options), dtype)
 
     def _mixed(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         if internals.is_python(func):
@@ -134,7 +162,7 @@ class RepairedCalls(express.Mode):
         tensor, index, *value = args
         is_copy = bool(value) and not calls.gathers(index)
         if is_copy:
-            args = tensor, index, _source_for(tensor, value[0])
+            args = tensor, index, self._source_for(tensor.dtype, value[0])
         if calls.only_slices(index):
             return func(*args, **kwargs)
         moved = [t for t in calls.index_tensors(index) if t.is_mps and tensor.is_cpu]
@@ -150,7 +178,8 @@ class RepairedCalls(express.Mode):
 
     def _copy(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         """Without non_blocking, as for a move."""
-        return func(args[0], _source_for(*args[:2])) if args[1:] else func(*args, **kwargs)
+        source = args[1] if args[1:] else kwargs.get("other")
+        return func(args[0], self._source_for(args[0].dtype, source))
 
     def _split(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         points = [t for t in tensors_in(args[1:2]) if t.is_mps]
@@ -174,7 +203,7 @@ class RepairedCalls(express.Mode):
         if not args[0].is_mps or kwargs.get("force"):
             return func(*args, **kwargs)
         self._note(faults.NUMPY)
-        array = func(args[0].cpu(), *args[1:], **kwargs)
+        array = func(plain_to(args[0], "cpu"), *args[1:], **kwargs)
         array.flags.writeable = False
         return array
 
@@ -199,14 +228,8 @@ def _needs_nothing(values: Args) -> bool:
 
 def _other_side(tensor: Tensor) -> Tensor:
     if tensor.is_mps:
-        return tensor.cpu()
-    return tensor.to(NARROWER.get(tensor.dtype, tensor.dtype)).to("mps")
-
-
-def _source_for(target: Tensor, value: Any) -> Any:
-    """MPS would make the cast of a copy itself, and has no float64."""
-    is_cast = isinstance(value, Tensor) and target.dtype in NARROWER and value.is_mps
-    return value.cpu() if is_cast else value
+        return plain_to(tensor, "cpu")
+    return plain_to(plain_to(tensor, NARROWER.get(tensor.dtype, tensor.dtype)), "mps")
 
 
 def _widening_numbers(func: Function, given: list[Tensor]) -> list[Tensor]:
@@ -269,6 +292,8 @@ _HANDLERS: dict[Any, Callable[[RepairedCalls, Function, Args, Keywords], Any]] =
     **dict.fromkeys((Tensor.numpy, Tensor.__array__), RepairedCalls._numpy),
     **dict.fromkeys((torch.device, internals.parse_to), RepairedCalls._parse),
     internals.PACK: RepairedCalls._pack,
+    Tensor.new_tensor: RepairedCalls._new_tensor,
+    calls.ATTENTION: RepairedCalls._attend,
     Tensor.copy_: RepairedCalls._copy,
     **dict.fromkeys(calls.SPLITS, RepairedCalls._split),
     Tensor.pin_memory: lambda _, __, args, ___: args[0].clone(),

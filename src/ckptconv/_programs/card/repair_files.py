@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from ..findings import faults
 from ..findings.ledger import Ledger
 from ..loaded import tensors_inside
 from ..patches import Patches
+from ..safetensors_files import read_safetensors_on_the_cpu
 from .repair_on_cpu import mark_as_moved, meant_type
 
 
@@ -52,15 +52,9 @@ def repair_files(patches: Patches, device: str, ledger: Ledger) -> None:
             return original(f, map_location, *args, **kwargs)
         return original(f, "cpu", *args, **kwargs).to(map_location)
 
-    def load_file(
-        original: Callable[..., Any], filename: Any, device: Any = "cpu", **kwargs: Any
-    ) -> Any:
-        tensors = original(filename, "cpu", **kwargs)
-        return {name: tensor.to(device) for name, tensor in tensors.items()}
-
-    patches.wrap(torch, "load", load)
-    patches.wrap(safetensors.torch, "load_file", load_file)
-    patches.wrap(torch.jit, "load", load_script)
+    patches.wrap_all((torch, torch.serialization), "load", load)
+    patches.wrap_all((internals.SCRIPT_FILES, torch.jit), "load", load_script)
+    read_safetensors_on_the_cpu(patches)
 
 
 class _Sent:

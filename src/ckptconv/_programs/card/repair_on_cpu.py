@@ -133,7 +133,7 @@ class CudaOnTheCpu(express.Mode):
         # would go untrained.
         copies = to_gpu != was_moved and not (to_gpu and _is_new_parameter(tensor))
         options = dict(move.options) | ({"copy": True} if copies else {})
-        result = tensor.to("cpu" if to_gpu else move.device, move.dtype, **options)
+        result = calls.plain_to(tensor, "cpu" if to_gpu else move.device, move.dtype, **options)
         return _marked(result, []) if to_gpu else result
 
     def _parse(self, func: Function, args: Args, kwargs: Keywords) -> Any:

@@ -1,12 +1,22 @@
-"""What to say when a program stops at something that `run` does not repair."""
+"""What to say when a program stops with an error that we know."""
 
 from __future__ import annotations
 
 import re
-import traceback
 
-from .places import Owner, Place, owner_of
+from . import faults
+from .faults import Fault
 
+_NEEDS_CUDA = (
+    r"\bCUDA|NCCL|nccl|NVIDIA|dummy base class|nvcc|_cuda_|[Ff]lash[-_ ]?[Aa]tt"
+    r"|No module named '(triton|xformers|cupy|apex|pycuda|nvidia|tensorrt|\w*cuda\w*)['.]"
+)
+_FAULTS = {  # errors that a Mac would give too, and a CUDA machine would not
+    r"Weights only load failed": None,
+    r"capturable=True": faults.CAPTURABLE,
+    r"SyncBatchNorm expected input": faults.SYNC_BATCH_NORM,
+    r"No supported gpu backend|" + _NEEDS_CUDA: faults.CUDA_ONLY,
+}
 _EXPLANATIONS = {
     r"Weights only load failed|weights_only=True": (
         "torch.load refused the file, and ckptconv never loosens weights_only. If you trust every "
@@ -21,10 +31,10 @@ _EXPLANATIONS = {
         'for CUDA. Choose "auto" or "mps" in its place.'
     ),
     r"DataLoader worker|bootstrapping phase": (
-        "Child processes are not repaired or rehearsed, and on a Mac each one imports the script "
-        "again. Try num_workers=0."
+        "On a Mac each child process imports the script again. Try num_workers=0, which also "
+        "shows a worker's own error at its line."
     ),
-    r"CUDA|NCCL|nccl|NVIDIA|dummy base class|nvcc|triton|flash_attn|_cuda_": (
+    _NEEDS_CUDA: (
         "This needs CUDA itself. Streams, events, graphs, NCCL and custom kernels are not "
         "emulated: look for an option that turns it off, or edit the line."
     ),
@@ -43,12 +53,11 @@ _EXPLANATIONS = {
 }
 
 
-def explain(error: BaseException) -> tuple[Place, str] | None:
-    """The innermost line outside torch, and the explanation."""
-    found = (text for pattern, text in _EXPLANATIONS.items() if re.search(pattern, str(error)))
-    steps = traceback.walk_tb(error.__traceback__)
-    outside = [
-        Place(f.f_code.co_filename, line) for f, line in steps if owner_of(f) is not Owner.TORCH
-    ]
-    text = next(found, None)
-    return (outside[-1], text) if outside and text else None
+def explanation(error: str) -> str:
+    return next((text for pattern, text in _EXPLANATIONS.items() if re.search(pattern, error)), "")
+
+
+def fault_behind(error: str) -> Fault | None:
+    """With the error's own first sentence as its message."""
+    fault = next((fault for pattern, fault in _FAULTS.items() if re.search(pattern, error)), None)
+    return fault and fault._replace(message=re.split(r"(?<=\.) |\n", error.strip())[0][:300])

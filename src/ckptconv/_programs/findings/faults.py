@@ -26,6 +26,17 @@ FLOAT64 = Fault(
     "precision, call .cpu() before .double().",
     "float64 became float32, which is less precise.",
 )
+FLOAT64_ON_THE_WAY_BACK = FLOAT64._replace(
+    message="This casts to float64 on the GPU, on the way to the CPU. MPS raises an error for "
+    "that, or silently gives zeros.",
+    help="Move first and cast after, as in x.cpu().double().",
+    repair="The tensor was moved to the CPU first, and cast to float64 there.",
+)
+FLOAT64_GRADIENT = FLOAT64_ON_THE_WAY_BACK._replace(
+    message=f"Its gradient takes the opposite way. {FLOAT64_ON_THE_WAY_BACK.message}",
+    help="Cast first and move after, as in x.float().to(device).",
+    repair="The tensor was cast before the move, so that its gradient is cast on the CPU.",
+)
 MIXED = Fault(
     "mixed-devices",
     RuntimeError,
@@ -133,11 +144,73 @@ KERNEL_LIMIT = Fault(
     "{}",
     "Do this step on the CPU: f(x.cpu()).to(x.device). PYTORCH_ENABLE_MPS_FALLBACK does not help.",
 )
+ATTENTION_DROPOUT = KERNEL_LIMIT._replace(
+    error=NotImplementedError,
+    message="scaled_dot_product_attention for MPS does not support dropout where no gradient is "
+    "wanted for its inputs.",
+    help="Call .eval() on a model that is frozen or is only being evaluated, or update to torch "
+    "2.16.",
+    repair="Attention with dropout took the plain formula, as MPS's kernel has no dropout.",
+)
+CAPTURABLE = CUDA._replace(help="Pass capturable=False, unless the device is CUDA.")
+CUDA_ONLY = CUDA._replace(
+    help="This needs CUDA, or a package that only CUDA has. Look for an option that turns it off, "
+    'such as attn_implementation="sdpa" in place of flash attention.'
+)
+TYPE_NAME = Fault(
+    "tensor-type",
+    ValueError,
+    "invalid type: '{}'. MPS tensors have no type that .type() takes.",
+    "Use .type_as(x), or .to(x.device, x.dtype).",
+    "The type's name was taken for a dtype on the device.",
+)
+CHECKPOINT_RANDOM = Fault(
+    "checkpoint-random",
+    RuntimeError,
+    "This checkpointed segment draws random numbers, as dropout does. On MPS, backward draws "
+    "other ones, so the gradients are wrong, with no error.",
+    "Turn checkpointing off, or move the dropout out of the segment. `ckptconv run` repairs it.",
+    "The device's random state was replayed in backward, which torch does not do for MPS.",
+)
+COLLECTIVE = Fault(
+    "distributed",
+    NotImplementedError,
+    "MPS has no distributed operators, with any backend, even for one process.",
+    "With one process, skip this call. Otherwise give it a copy on the CPU.",
+)
+DISTRIBUTED_MODEL = COLLECTIVE._replace(
+    help="Use the model itself. To keep `.module` and the keys of its checkpoints, wrap it in "
+    "nn.DataParallel, which on a Mac only calls it."
+)
+SYNC_BATCH_NORM = COLLECTIVE._replace(help="With one process, keep the plain BatchNorm.")
+NCCL = CUDA._replace(
+    error=RuntimeError,
+    message="Distributed package doesn't have NCCL built in",
+    help="On a Mac, use one process and no process group. No backend takes MPS tensors, not even "
+    "gloo.",
+)
+UNGUARDED = Fault(
+    "child-process",
+    RuntimeError,
+    "A Mac starts each child process by importing the script again, which would reach this line "
+    "again, and fail.",
+    'Put the script\'s work under `if __name__ == "__main__":`, or use num_workers=0.',
+)
+UNPICKLABLE = UNGUARDED._replace(
+    error=AttributeError,
+    message="A Mac sends a child process its work by pickling it, which fails: {}",
+    help="Use a function or class at the top of a module in place of a lambda or a local one, "
+    "and open files inside the child. Or use num_workers=0.",
+)
+SENT = UNGUARDED._replace(
+    message="_share_filename_: only available on CPU. An MPS tensor cannot go to another process.",
+    help="Send x.cpu(), and move it to the device in the process that uses it.",
+)
 NEVER_USED = Fault(
     "never-used-mps",
     RuntimeError,
     "The program never put a tensor on mps, so nothing was rehearsed, and on a Mac it would not "
-    "use the GPU. Child processes are not rehearsed.",
+    "use the GPU.",
     f"Choose the device with {_DEVICE}, and move the model and its inputs there.",
 )
 

@@ -6,15 +6,17 @@ import functools
 import linecache
 import os
 import sys
-import sysconfig
+import threading
 from collections.abc import Iterator
 from enum import Enum, auto
 from types import FrameType
 from typing import NamedTuple
 
-_STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
+# Homebrew reaches its standard library by two paths, so real ones are compared.
+_STANDARD = os.path.join(os.path.dirname(os.path.realpath(threading.__file__)), "")
 _INSTALLED = {"site-packages", "dist-packages"}
 _HIDDEN_PACKAGES = ("torch", "ckptconv", "functorch")
+_MAIN = ("__main__", "__mp_main__")  # the second is the script, in a child that was spawned
 _own_packages: set[str] = set()
 
 
@@ -35,8 +37,8 @@ class Place(NamedTuple):
 
 def adopt(module: str) -> None:
     """The package that `-m` names is the program, wherever it is installed."""
-    _own_packages.add(module.partition(".")[0])
-    _owner.cache_clear()
+    _own_packages.update({module.partition(".")[0]} - {"", *_HIDDEN_PACKAGES})
+    owner_of_file.cache_clear()
 
 
 @functools.cache
@@ -45,17 +47,24 @@ def is_installed(file: str) -> bool:
 
 
 @functools.cache
-def _owner(file: str, module: str) -> Owner:
+def owner_of_file(file: str, module: str) -> Owner:
     package = module.partition(".")[0]
     if package in _HIDDEN_PACKAGES or file.startswith(("<frozen", "<eval_with_key")):
         return Owner.TORCH
+    if file == "<string>" and "--multiprocessing-fork" in sys.orig_argv:  # what starts a child
+        return Owner.TORCH
     if is_installed(file):
-        return Owner.PROGRAM if module == "__main__" or package in _own_packages else Owner.LIBRARY
-    return Owner.TORCH if file.startswith(_STANDARD) else Owner.PROGRAM
+        is_own = package in _own_packages or (module in _MAIN and not _is_torchs(file))
+        return Owner.PROGRAM if is_own else Owner.LIBRARY
+    return Owner.TORCH if os.path.realpath(file).startswith(_STANDARD) else Owner.PROGRAM
+
+
+def _is_torchs(file: str) -> bool:
+    return f"-packages{os.sep}torch{os.sep}" in file
 
 
 def owner_of(frame: FrameType) -> Owner:
-    return _owner(frame.f_code.co_filename, str(frame.f_globals.get("__name__")))
+    return owner_of_file(frame.f_code.co_filename, str(frame.f_globals.get("__name__")))
 
 
 def frames() -> Iterator[FrameType]:
@@ -77,11 +86,36 @@ def place_of(frame: FrameType | None) -> Place:
     return Place(frame.f_code.co_filename, frame.f_lineno or 0) if frame else Place("", 0)
 
 
+def here() -> Place:
+    """The innermost line outside torch."""
+    frame = outside_torch()
+    return place_of(frame) if frame else _origin()
+
+
 def nearest_own() -> Place:
-    return place_of(next((frame for frame in frames() if owner_of(frame) is Owner.PROGRAM), None))
+    own = next((frame for frame in frames() if owner_of(frame) is Owner.PROGRAM), None)
+    return place_of(own) if own else _origin()
+
+
+def note_origin(worker: object) -> None:
+    """Of a thread or a process that is being started, and may run no line of the program."""
+    vars(worker)["ckptconv_origin"] = tuple(nearest_own())
+
+
+def _origin() -> Place:
+    processes = sys.modules.get("multiprocessing.process")
+    workers = threading.current_thread(), processes and processes.current_process()
+    known = (getattr(worker, "ckptconv_origin", None) for worker in workers)
+    return Place(*next(filter(None, known), ("", 0)))
 
 
 def direct_caller() -> Owner:
     """Of the function of ours that is running."""
-    callers = (f for f in frames() if not str(f.f_globals.get("__name__")).startswith("ckptconv."))
-    return next(map(owner_of, callers), Owner.TORCH)
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_ours(frame):
+        frame = frame.f_back
+    return owner_of(frame) if frame else Owner.TORCH
+
+
+def is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("ckptconv.")

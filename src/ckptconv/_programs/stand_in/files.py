@@ -12,6 +12,7 @@ from .. import calls, internals
 from ..findings import faults
 from ..loaded import tensors_inside
 from ..patches import Patches
+from ..safetensors_files import read_safetensors_on_the_cpu
 from .marks import MPS, mark_of_storage, mark_storage, on_mps
 from .stage import Stage, ThreadState
 from .unmoved import tensors_of
@@ -30,7 +31,7 @@ def rehearse_files(patches: Patches, stage: Stage, state: Callable[[], ThreadSta
             stage.fault(faults.CUDA_STORAGE)
         if not location.startswith(("mps", "cuda")):
             return None
-        stage.uses += 1
+        stage.note("used_mps")
         mark_storage(internals.untyped(storage), MPS)
         return storage
 
@@ -68,11 +69,11 @@ def rehearse_files(patches: Patches, stage: Stage, state: Callable[[], ThreadSta
 
     owner, name = internals.STORAGE_TAGS
     patches.set(owner, name, [(0, tag, restore), *getattr(owner, name)])
-    patches.wrap(torch, "load", load)
+    patches.wrap_all((torch, torch.serialization), "load", load)
+    read_safetensors_on_the_cpu(patches)
     for saver in (torch.jit, *internals.SCRIPT_MODULES):
         patches.wrap(saver, "save", save_script)
-    for loader in (torch.jit, internals.SCRIPT_FILES):
-        patches.wrap(loader, "load", load_script)
+    patches.wrap_all((internals.SCRIPT_FILES, torch.jit), "load", load_script)
     for location in ("cuda", "mps"):  # for a map_location that calls these methods
         patches.set(
             torch.UntypedStorage,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from types import MethodWrapperType
 from typing import Any
 
@@ -20,10 +21,6 @@ from .stage import Call, Stage, ThreadState
 DEVICE = torch.device("mps", 0)
 
 
-def _here() -> Mark:
-    return places.place_of(places.outside_torch())
-
-
 def _device_of(tensor: Tensor) -> torch.device:
     return DEVICE if tensor.is_cpu and mark_of(tensor) is MPS else tensor.device
 
@@ -36,7 +33,8 @@ class Functions(express.Mode):
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
-        if func in calls.COMMON and (result := shortcut.compute(func, args, kwargs)) is not None:
+        is_quick = func in calls.COMMON and not self._stage.randomness.is_watched
+        if is_quick and (result := shortcut.compute(func, args, kwargs)) is not None:
             if is_odd(result) and self._stage.ledgers:
                 return self._settled(Call(func, args, kwargs or {}), result)
             return result
@@ -83,7 +81,7 @@ class Functions(express.Mode):
         for tensor in tensors_in([result]):
             if mark_of(tensor) is UNSETTLED:
                 is_on_mps = any(map(on_mps, call.tensors()))
-                mark(tensor, MPS if is_on_mps else _here())
+                mark(tensor, MPS if is_on_mps else places.here())
         if self._state.is_loading or not any(map(self._is_too_much, tensors_in([result]))):
             return result
         if not call.is_mixed:  # the stray was the mistake
@@ -111,14 +109,20 @@ class Functions(express.Mode):
         kind = calls.device_type(device)
         if kind == "cuda":
             self._stage.fault(faults.CUDA)
-        self._stage.uses += kind == "mps"
-        return MPS if kind in ("mps", "cuda") else _here() if kind == "cpu" else None
+        if kind in ("mps", "cuda"):
+            self._stage.note("used_mps")
+            return MPS
+        return places.here() if kind == "cpu" else None
 
     def _make(self, func: Function, args: Args, kwargs: Keywords, device: Any) -> Any:
         if (target := self._target(device)) is None:
             return func(*args, **kwargs)
         if target is MPS and (made := shortcut.make(func, args, kwargs)) is not None:
             return self._settled(Call(func, args, kwargs), made) if is_odd(made) else made
+        if func in (*calls.FROM_DATA, Tensor.new_tensor) and target is not MPS:
+            self._check_way_back(
+                args[-1] if args else None, calls.dtype_of_copy(func, args, kwargs)
+            )
         if func in calls.FROM_DATA and args and isinstance(args[0], Tensor):
             made = func(*args, **(kwargs | {"device": "cpu"}))
             return self._moved(made, target, None, {}, may_mark=func is torch.tensor)
@@ -157,13 +161,17 @@ class Functions(express.Mode):
 
     def _move(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         tensor = args[0]
-        if func is Tensor.type and len(args) == 1 and not kwargs:
+        if func is Tensor.type and (kind := calls.type_asked_for(args, kwargs)) is None:
             name: str = func(tensor)
             return name.replace("torch.", "torch.mps.") if on_mps(tensor) else name
+        if func is Tensor.type and calls.names_mps_type(kind):
+            self._stage.fault(faults.saying(faults.TYPE_NAME, kind))
         move = calls.move_in(func, args, kwargs, _device_of)
         target = mark_of(tensor) if move.device is None else self._target(move.device)
         if tensor.is_meta or (target is None and move.device is not None):
-            return func(*args, **kwargs) if target is not MPS else tensor.to("cpu")
+            return func(*args, **kwargs) if target is not MPS else calls.plain_to(tensor, "cpu")
+        if target is not MPS:
+            self._check_way_back(tensor, move.dtype)
         return self._moved(tensor, target, move.dtype, dict(move.options))
 
     def _moved(
@@ -175,26 +183,30 @@ class Functions(express.Mode):
         may_mark: bool = False,
     ) -> Tensor:
         source, dtype = mark_of(tensor), dtype or tensor.dtype
+        is_narrowed_on_the_way = tensor.dtype in NARROWER and dtype not in NARROWER
         if target is MPS and dtype in NARROWER:
             self._stage.fault(faults.FLOAT64)
             dtype = NARROWER[dtype]
         crosses = (target is MPS) != (source is MPS)
         options |= {"copy": True} if crosses and not may_mark else {}
-        result: Tensor = self._run_unchecked(Call(tensor.to, (dtype,), options))
+        result: Tensor = self._run_unchecked(Call(Tensor.to, (tensor, dtype), options))
         if self._state.is_tracing:
             mark(result, target)
         if crosses:
             mark(result, target)
             if result.grad_fn is not None:
                 result.grad_fn.register_hook(lambda grads, _: gradients.carried_back(grads, source))
+            if result.grad_fn is not None and is_narrowed_on_the_way:
+                report = partial(self._stage.report, faults.FLOAT64_GRADIENT, places.here())
+                result.grad_fn.register_hook(lambda *_: report())
         if target is MPS and result is not tensor:
             self._is_too_much(result)
         return result
 
     def _make_like_self(self, func: Function, args: Args, kwargs: Keywords) -> Any:
-        if kwargs.get("device") is None and not on_mps(args[0]):
+        if func is Tensor.new and kwargs.get("device") is None and not on_mps(args[0]):
             return self.run(Call(func, args, kwargs))
-        return self._make(func, args, kwargs, kwargs.get("device") or DEVICE)
+        return self._make(func, args, kwargs, kwargs.get("device") or _device_of(args[0]))
 
     def _index(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         """Judged here, as the operators that it becomes depend on the devices that C++ sees."""
@@ -215,7 +227,28 @@ class Functions(express.Mode):
                     made_at(strays[0]),
                 )
                 call.args = tensor, index, calls.widened_for(tensor, value[0])
+        elif value and on_cpu(tensor) and not calls.gathers(index):
+            self._check_way_back(value[0], tensor.dtype)
         return self.run(call)
+
+    def _check_way_back(self, source: Any, dtype: torch.dtype | None) -> None:
+        """For a copy to the CPU as that dtype."""
+        if dtype in NARROWER and isinstance(source, Tensor) and on_mps(source):
+            self._stage.fault(faults.FLOAT64_ON_THE_WAY_BACK)
+
+    def _copy_into(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        if on_cpu(args[0]):
+            self._check_way_back(args[1] if args[1:] else kwargs.get("other"), args[0].dtype)
+        return self.run(Call(func, args, kwargs))
+
+    def _attend(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        call = Call(func, args, kwargs)
+        if calls.attention_needs_formula(args, kwargs) and any(map(on_mps, call.tensors())):
+            self._stage.fault(faults.ATTENTION_DROPOUT)
+        if self._stage.randomness.is_watched:
+            return self.run(call)
+        result = shortcut.compute(func, args, kwargs)
+        return self.run(call) if result is None else result
 
     def _numpy(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         if not on_mps(args[0]):
@@ -263,7 +296,7 @@ class Functions(express.Mode):
     def _copy(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         with self:
             result = internals.redispatch_function(func, (), args, kwargs)
-        mark(result, MPS if on_mps(args[0]) else _here())
+        mark(result, MPS if on_mps(args[0]) else places.here())
         return result
 
     def _pack(self, func: Function, args: Args, kwargs: Keywords) -> Any:
@@ -273,13 +306,15 @@ class Functions(express.Mode):
         call = Call(func, args, kwargs)
         call.is_judged = True
         data, sizes = self.run(call)
-        mark(sizes, _here())
+        mark(sizes, places.here())
         return data, sizes
 
     def _limited(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         limit = kernels.CALL_LIMITS[func]
         if on_mps(args[0]) and limit.applies(args):
             self._stage.fault(faults.saying(faults.KERNEL_LIMIT, limit.message))
+            if func is Tensor.share_memory_:
+                internals.storage_of(args[0]).ckptconv_shared = True  # one fault is enough
         return self.run(Call(func, args, kwargs))
 
 
@@ -296,8 +331,9 @@ def _narrowed(tensor: Tensor) -> Tensor:
     if tensor.dtype not in NARROWER:
         return tensor
     if tensor.is_leaf:  # it must stay one, or it would not be trained
-        return tensor.detach().to(NARROWER[tensor.dtype]).requires_grad_(tensor.requires_grad)
-    return tensor.to(NARROWER[tensor.dtype])
+        narrowed = calls.plain_to(Tensor.detach(tensor), NARROWER[tensor.dtype])
+        return narrowed.requires_grad_(tensor.requires_grad)
+    return calls.plain_to(tensor, NARROWER[tensor.dtype])
 
 
 def _with_numbered_devices(_: Functions, func: Function, args: Args, kwargs: Keywords) -> Any:
@@ -316,6 +352,8 @@ _HANDLERS: dict[Any, Callable[[Functions, Function, Args, Keywords], Any]] = {
     **dict.fromkeys(kernels.CALL_LIMITS, Functions._limited),
     **dict.fromkeys((torch.device, internals.parse_to), _with_numbered_devices),
     Tensor.numpy: Functions._numpy,
+    Tensor.copy_: Functions._copy_into,
+    calls.ATTENTION: Functions._attend,
     Tensor.__deepcopy__: Functions._copy,
     **dict.fromkeys(calls.GIVEN_GRADIENTS, Functions._backward),
     calls.getter("grad"): Functions._gradient,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,11 +14,14 @@ from ..calls import tensors_in
 from ..express import open_express
 from ..findings.ledger import Ledger
 from ..patches import Patches
+from ..segments import around_replays, torch_replays_mps
 from . import gradients, kernels, mac
+from .distributed import rehearse_distributed
 from .files import rehearse_files
 from .functions import Functions
 from .marks import MPS, mark, on_mps
 from .operators import Operators
+from .processes import rehearse_processes
 from .stage import Stage, ThreadState
 
 _stages: list[Stage] = []  # the one that is in place, if any
@@ -79,6 +81,10 @@ def _install(patches: Patches) -> None:
     mac.pretend(patches, stage)
     rehearse_files(patches, stage, state)
     gradients.check_own_functions(patches, stage)
+    rehearse_processes(patches, stage)
+    rehearse_distributed(patches, stage)
+    if not torch_replays_mps():
+        around_replays(patches, stage.randomness.prepare_replay)
     patches.wrap(*internals.FAKING, _refuse_to_fake)
     for owner, name in internals.SCRIPT_CALLS:
         patches.wrap(owner, name, run_script)
@@ -106,15 +112,14 @@ def _restore_default_device(before: torch.device | None) -> None:
         torch.set_default_device(before)
 
 
-def try_out() -> bool:
-    """Whether the stand-in works on this torch."""
-    with ThreadPoolExecutor() as pool:  # away from the caller's modes, and from its `try`
-        return pool.submit(_trial).result()
-
-
-def _trial() -> bool:
-    ledger = Ledger()
-    with stand_in(ledger):
+def try_out() -> None:
+    """Raises if the stand-in does not work on this torch."""
+    if _stages:  # it does, and the trial's faults would be taken for the program's
+        return
+    ledger, expected = Ledger(), ["mixed-devices", "numpy"]
+    with stand_in(ledger) as stage:
+        stage.heeds_probes = False  # the program may be importing torch inside a `try`
         stray = torch.ones(2, dtype=torch.float32)
         (torch.nn.functional.relu(stray.to("mps")) + stray).numpy()
-    return [entry.code for entry in ledger.entries] == ["mixed-devices", "numpy"]
+    if (found := [entry.code for entry in ledger.entries]) != expected:
+        raise AssertionError(f"a trial gave the findings {found}, and not {expected}")

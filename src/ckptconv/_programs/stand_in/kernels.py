@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -96,7 +96,8 @@ def _has_projections(args: Args) -> bool:
     return bool(state[0].shape[-1] != state[1].shape[-1])
 
 
-LIMITS = {  # by operator
+_NO_BYTES = Limit(lambda args: args[0].dtype is torch.uint8, "Only the CPU antialiases uint8.")
+LIMITS: dict[str, Sequence[Limit]] = {  # by operator
     "_adaptive_avg_pool2d": [
         Limit(
             _is_uneven,
@@ -104,6 +105,7 @@ LIMITS = {  # by operator
             Releases(before=(2, 16)),
         )
     ],
+    **dict.fromkeys(("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"), (_NO_BYTES,)),
     "convolution": [
         Limit(
             lambda args: args[6] and args[0].dim() == 5 and args[0].dtype in _HALVES,

@@ -21,6 +21,7 @@ from .marks import on_mps
 from .stage import Stage
 
 _Generator = torch.Generator
+_IN_CUDA = {"__module__": "torch.cuda"}  # where pickle looks for a class
 
 
 class _Event:
@@ -52,7 +53,7 @@ class _Stream(nullcontext[None]):
 
 
 def pretend(patches: Patches, stage: Stage) -> None:
-    _offer_mps(patches)
+    _offer_mps(patches, stage)
     _withhold_cuda(patches, stage)
     _check_random_states(patches, stage)
     patches.set(torch, "Generator", class_made_by(partial(_generator, stage), _Generator))
@@ -60,7 +61,7 @@ def pretend(patches: Patches, stage: Stage) -> None:
     patches.enter_context(internals.without_compiling())
 
 
-def _offer_mps(patches: Patches) -> None:
+def _offer_mps(patches: Patches, stage: Stage) -> None:
     yes, nothing, zero = answer(True), answer(), answer(0)
     both = {
         "is_available": yes,
@@ -80,12 +81,9 @@ def _offer_mps(patches: Patches) -> None:
             **dict.fromkeys(("seed", "set_per_process_memory_fraction"), nothing),
             **dict.fromkeys(("current_allocated_memory", "driver_allocated_memory"), zero),
             "recommended_max_memory": memory_size,
-            # It draws from the CPU's generator.
-            "manual_seed": torch.default_generator.manual_seed,
-            "get_rng_state": lambda *_, **__: torch.get_rng_state(),
-            "set_rng_state": lambda state, *_, **__: (
-                torch.set_rng_state(state) if len(state) > 99 else None
-            ),
+            "manual_seed": stage.randomness.manual_seed,
+            "get_rng_state": stage.randomness.get_state,
+            "set_rng_state": stage.randomness.set_state,
             "Event": _Event,
         },
     )
@@ -131,14 +129,13 @@ def _check_random_states(patches: Patches, stage: Stage) -> None:
             new_state = new_state.cpu()
         original(new_state, *args, **kwargs)
 
-    for owner in (torch, torch.random):
-        patches.wrap(owner, "set_rng_state", set_state)
+    patches.wrap_all((torch, torch.random), "set_rng_state", set_state)
 
 
 def _withhold_cuda(patches: Patches, stage: Stage) -> None:
     def is_available() -> bool:
-        if stage.cuda_asked is None and places.direct_caller() is places.Owner.PROGRAM:
-            stage.cuda_asked = places.nearest_own()
+        if places.direct_caller() is places.Owner.PROGRAM:
+            stage.note("cuda_asked", places.nearest_own())
         return False
 
     def start() -> None:
@@ -147,34 +144,29 @@ def _withhold_cuda(patches: Patches, stage: Stage) -> None:
             stage.fault(faults.CUDA_CALL)
         raise faults.CUDA.error(faults.CUDA.message)
 
-    def noted(instead: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (stage.fault(faults.CUDA_CALL), instead(*args, **kwargs))[1]  # type: ignore[func-returns-value]
+    def noted(func: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            stage.fault(faults.CUDA_CALL)
+            return func(*args, **kwargs)
 
-    def join_group(
-        original: Callable[..., Any], backend: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        if "nccl" in str(backend).lower():
-            stage.fault(
-                faults.CUDA_CALL._replace(
-                    message="Distributed package doesn't have NCCL built in", help='Use "gloo".'
-                )
-            )
-            backend = "gloo"
-        return original(backend, *args, **kwargs)
+        return call
 
     patches.set_all(torch.cuda, {"is_available": is_available, "device_count": answer(0)})
     patches.set_all(torch.cuda, dict.fromkeys(("current_stream", "default_stream"), noted(_Stream)))
     for name, kind in {"Event": _Event, "Stream": _Stream}.items():
-        patches.set(torch.cuda, name, type(name, (kind,), {"__init__": noted(kind.__init__)}))
+        patches.set(
+            torch.cuda, name, type(name, (kind,), {"__init__": noted(kind.__init__), **_IN_CUDA})
+        )
     patches.set(torch.cuda, "stream", _Stream)
-    patches.set(torch.cuda, "CUDAGraph", type("CUDAGraph", (), {"__init__": noted(_no_graph)}))
+    patches.set(
+        torch.cuda, "CUDAGraph", type("CUDAGraph", (), {"__init__": noted(_no_graph), **_IN_CUDA})
+    )
     # These do nothing on a Mac, and raise nothing.
     patches.set(torch.cuda, "get_rng_state_all", lambda: [])
     patches.set_all(torch.cuda, dict.fromkeys(("set_rng_state", "set_rng_state_all"), answer()))
     patches.set(*internals.CUDA_START, start)
     patches.set(torch.backends.cuda, "is_built", answer(False))
     patches.set(torch.version, "cuda", None)
-    patches.wrap(torch.distributed, "init_process_group", join_group)
     answer_habits(patches, "mps", stage.fault)
 
 

@@ -57,10 +57,14 @@ class Operators(internals.DispatchMode):
             if call is not None and marks.count(MPS) < len(marks) and not call.is_judged:
                 self._check_devices(op, args, kwargs, call)
         elif is_settled or not (call or self._state.is_scripted or internals.is_in_backward()):
-            where = places.place_of(places.outside_torch())
+            where = places.here()
         else:
             where = UNSETTLED
-        result = func(*args, **kwargs)
+        if where is MPS and op.is_random and self._stage.randomness.is_watched:
+            with self._stage.randomness.drawing():
+                result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
         self._mark_results(op, args, kwargs, result, where, call)
         if where is not MPS and self._stage.unmoved:
             self._stage.unmoved.pass_on(inputs, tensors_in([result]))
@@ -89,6 +93,9 @@ class Operators(internals.DispatchMode):
     def _check_kernel(
         self, op: Operator, args: Args, inputs: list[Tensor], call: Call | None
     ) -> None:
+        if op.is_collective:
+            self._stage.fault(faults.COLLECTIVE)
+            return
         layout = next(
             (t.layout for t in inputs[:3] if t.layout is not torch.strided), torch.strided
         )
@@ -104,7 +111,7 @@ class Operators(internals.DispatchMode):
 
     def _check_devices(self, op: Operator, args: Args, kwargs: Keywords, call: Call) -> None:
         """A stray is one of the call's own operands. torch's temporaries only look like strays."""
-        if op.name.startswith(_COPIES):
+        if op.name.startswith(_COPIES) or op.is_collective:
             return
         given = calls.operands(call.func, call.args, call.kwargs)
         strays = [tensor for tensor in given if on_cpu(tensor)]

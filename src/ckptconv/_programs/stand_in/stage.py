@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from functools import partial
 
 from torch import Tensor
 
@@ -14,27 +15,40 @@ from ..findings.faults import Fault
 from ..findings.ledger import Ledger
 from ..findings.places import Place
 from .marks import made_at
+from .randomness import Randomness
 from .unmoved import Unmoved, tensors_of, unmoved_module
 
 
 class Stage:
     def __init__(self) -> None:
         self.ledgers: list[Ledger] = []  # a block that is rehearsed inside a rehearsal adds one
-        self.uses = 0  # how often something was put on mps
-        self.cuda_asked: Place | None = None
-        self.fallback: bool | None = None  # until the program imports torch, which reads it then
+        self.heeds_probes = True
         self.unmoved = Unmoved()
+        self.randomness = Randomness(partial(self.report, faults.CHECKPOINT_RANDOM))
+        setting = os.environ.get(faults.FALLBACK_SETTING, "")  # torch reads it once, as a number
+        self._falls_back = setting.strip().isdecimal() and int(setting) != 0
         self._warned: set[str] = set()
+
+    def note(self, fact: str, value: object = True) -> None:
+        for ledger in self.ledgers:
+            ledger.note(fact, value)
 
     def fault(self, fault: Fault, made: Place | None = None, place: Place | None = None) -> None:
         """It returns, for the program to go on as if corrected, unless the program expects it."""
-        place = place or places.place_of(places.outside_torch())
-        is_probe = probes.is_expected(fault)
-        self.uses += fault.code == "cuda" and not is_probe
-        for ledger in self.ledgers:
-            ledger.add(fault, place, WARNING if is_probe else BLOCKER, made)
-        if is_probe:
+        place = place or places.here()
+        if self.heeds_probes and probes.is_expected(fault):
+            self.report(fault, place, WARNING, made)
             raise fault.error(fault.message)
+        if fault.code == "cuda":
+            self.note("used_mps")
+        self.report(fault, place, BLOCKER, made)
+
+    def report(
+        self, fault: Fault, place: Place, severity: str = BLOCKER, made: Place | None = None
+    ) -> None:
+        """For a fault that raises nothing on a Mac, this is all."""
+        for ledger in self.ledgers:
+            ledger.add(fault, place, severity, made)
 
     def stray(self, tensor: Tensor, fault: Fault) -> None:
         if (known := self.unmoved.fault_of(tensor)) is not None:
@@ -43,17 +57,12 @@ class Stage:
             self.fault(fault, made_at(tensor))
         else:
             module, advice = found
-            fault, place = fault._replace(help=advice), places.place_of(places.outside_torch())
+            fault, place = fault._replace(help=advice), places.here()
             self.fault(fault, made_at(tensor), place)  # a probe ends here, and excuses nothing more
             self.unmoved.add(list(tensors_of(module)), (fault, place))
 
-    def read_settings(self) -> None:
-        if self.fallback is None:
-            self.fallback = os.environ.get(faults.FALLBACK_SETTING, "0") not in ("", "0")
-
     def missing_kernel(self, name: str) -> None:
-        self.read_settings()
-        if not self.fallback:
+        if not self._falls_back:
             self.fault(faults.saying(faults.NO_KERNEL, name))
         elif name not in self._warned:  # as torch does
             self._warned.add(name)

@@ -1,0 +1,90 @@
+"""What `rehearse` and `run` print once the program has ended."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from .._programs.devices import Choice
+from .._programs.findings.failures import Failure
+from .._programs.launch import Outcome
+from .._results import ProgramFinding
+from .._tables.findings import BLOCKER
+from .findings_text import COLOURS
+from .terminal import Line, count
+
+STOPPED = {129: "lost its terminal", 130: "was interrupted", 143: "was terminated"}  # by exit code
+
+
+def rehearsal_text(outcome: Outcome) -> Iterator[Line]:
+    yield from _entries(outcome)
+    result = outcome.result
+    faults = count(sum(finding.severity == BLOCKER for finding in result.findings), "fault")
+    repairs = _repairs(outcome) if result.repairs else ""
+    if outcome.code:
+        how = STOPPED.get(outcome.code, f"failed (exit {outcome.code})")
+        yield Line(f" The program {how}, with {faults} so far.{repairs}", "Not finished:", "red")
+    elif result.ready:
+        caught = f" The program caught {count(len(result.findings), 'error')}, shown above."
+        yield Line(
+            f"{caught if result.findings else ''} This was a rehearsal on the CPU, not a run on a "
+            f"Mac.{repairs}",
+            "No fault found.",
+            "green",
+        )
+    else:
+        yield Line(f" {faults}.{repairs}", "Not ready for mps:", "red")
+
+
+def run_text(outcome: Outcome) -> Iterator[Line]:
+    yield from _entries(outcome)
+    result = outcome.result
+    yield device_line(Choice(result.device or "none", result.device_reason), _repairs(outcome))
+
+
+def device_line(choice: Choice, before: str = "") -> Line:
+    why = f", because {choice.reason}" if choice.reason else ""
+    end = "" if why.endswith((".", "'")) else "."  # a command may end it
+    return Line(f"{before} The device is {choice.device}{why}{end}", "ckptconv run:")
+
+
+def _repairs(outcome: Outcome) -> str:
+    return f" {count(len(outcome.result.repairs), 'repair')}, and no file was edited."
+
+
+def _entries(outcome: Outcome) -> Iterator[Line]:
+    for repair in outcome.result.repairs:
+        yield from _entry(repair, "repaired")
+    for finding in outcome.result.findings:
+        yield from _entry(finding, finding.severity)
+    if outcome.failure is not None and outcome.code not in STOPPED:
+        yield from _failure(outcome.failure)
+    yield Line()
+
+
+def _shown(file: str, line: int) -> str:
+    return f"{file.removeprefix(os.path.join(os.getcwd(), ''))}:{line}"
+
+
+def _entry(entry: ProgramFinding, label: str) -> Iterator[Line]:
+    times = f" ({entry.count:,} times)" if entry.count > 1 else ""
+    head, colour = f"{label}[{entry.code}]", COLOURS[entry.severity]
+    yield Line()
+    yield Line(f": {_shown(entry.file, entry.line)}{times}", head, colour, wrap=None)
+    if entry.source:
+        yield Line(f"    {entry.source}", wrap=None)
+    yield from (Line(f"  {entry.message}"), Line(f"  help: {entry.help}", wrap=8))
+
+
+def _failure(failure: Failure) -> Iterator[Line]:
+    yield Line()
+    if failure.place.file:
+        yield Line(f" {_shown(*failure.place)}", "Stopped at:", "red", wrap=None)
+        yield Line(f"    {failure.place.source}", wrap=None)
+    if failure.our_line:
+        yield Line(
+            f"  This is a fault in ckptconv ({failure.our_line}), and not in the program. Please "
+            "report it, with the traceback above."
+        )
+    elif failure.explanation:
+        yield Line(f"  {failure.explanation}")
