@@ -29,6 +29,8 @@ def memory_size() -> int:
 
 def answer_habits(patches: Patches, device: str, note: Callable[[Fault], None]) -> None:
     """torch's own code still gets the real functions."""
+    # Transformers would fetch kernels for a device that is only pretended.
+    patches.set_variable("USE_HUB_KERNELS", "NO")
     about = SimpleNamespace(
         name=device, total_memory=memory_size(), major=0, minor=0, multi_processor_count=1
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +33,12 @@ class Patches(ExitStack):
     def set_all(self, owner: object, values: Mapping[str, object]) -> None:
         for name, value in values.items():
             self.set(owner, name, value)
+
+    def set_variable(self, name: str, value: str) -> None:
+        """Of the environment, unless the user has set it."""
+        if name not in os.environ:
+            os.environ[name] = value
+            self.callback(os.environ.pop, name, None)
 
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """`wrapper` is given the original, and then the arguments."""

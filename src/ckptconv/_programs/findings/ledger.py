@@ -9,7 +9,7 @@ import threading
 from ..._results import ProgramFinding
 from ..._shell import path_word
 from ..._tables.findings import BLOCKER, NOTE, WARNING
-from . import places
+from . import faults, places
 from .faults import Fault
 from .journal import Facts, Journal
 from .places import Owner, Place
@@ -55,8 +55,8 @@ class Ledger:
     ) -> None:
         if self._process != os.getpid():
             self._begin()
-        if fault.code == "cuda":
-            place = _who_asked_for_cuda(place)
+        if fault.code == "cuda" and (asker := _who_asked_for_cuda(place)) != place:
+            fault, place = faults.CUDA if fault is faults.CUDA_CALL else fault, asker
         with self._lock:
             if (entry := self._entries.get((fault.code, place))) is None:
                 entry = self._entries[fault.code, place] = _new_entry(fault, place, severity)
