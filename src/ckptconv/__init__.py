@@ -3,7 +3,7 @@
 The names here are the public API. Every other module is private.
 """
 
-from ._api import check, convert, diff, inspect, load, rehearse
+from ._api import check, convert, diff, inspect, load, rehearse, repair
 from ._errors import CheckpointError, NotReady, OptionError, ReadError, WriteError
 from ._report import Change, Finding, Report
 from ._results import Diff, Inspection
@@ -27,4 +27,5 @@ __all__ = [
     "inspect",
     "load",
     "rehearse",
+    "repair",
 ]

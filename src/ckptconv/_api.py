@@ -144,6 +144,16 @@ def rehearse() -> AbstractContextManager[Rehearsal]:
     return rehearsing()
 
 
+def repair(device: str = "auto") -> Rehearsal:
+    """Turn the repairs of `ckptconv run` on for the rest of this process, as in a live notebook.
+
+    Call it before importing torch. The result has the `device`, and the `repairs` as they are made.
+    """
+    from ._programs.session import repair_from_now_on
+
+    return repair_from_now_on(device)
+
+
 def _source(given: AnyPath) -> Source:
     from ._trees.naming import source_named
 

@@ -105,6 +105,8 @@ class ProgramFinding:
     help: str
     count: int
     source: str
+    cell: int | None = None  # in a notebook, whose lines count from the top of their cell
+    cause: str = ""  # another line, as FILE:LINE, whose edit would cure it
 
 
 @dataclass(kw_only=True)

@@ -399,7 +399,6 @@ UNREPAIRABLE = {
     "a kernel's limit": """
         lstm = nn.LSTM(2, 4, proj_size=2).to("mps")
         lstm(torch.ones(1, 1, 2).to("mps"))  # kernel-limit: pass
-        lstm.share_memory()  # kernel-limit: pass
     """,
 }
 if not hasattr(torch.mps, "_initialized"):

@@ -453,6 +453,11 @@ def test_a_segment_that_restores_the_random_state_itself_is_sound():
     assert result.findings == []
 
 
+def test_memory_on_mps_cannot_be_shared():
+    (finding,) = play("nn.Linear(1, 1).to('mps').share_memory()")[0].findings
+    assert finding.code == "kernel-limit"
+
+
 GROUP = """
     import torch.distributed as dist
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -45,17 +45,6 @@ def test_the_cpu_can_stand_in_for_cuda(name):
     assert numbers(printed) == plain_numbers(ALL[name])
 
 
-def test_on_the_cpu_a_cuda_device_says_that_it_is_the_cpu():
-    text = """
-        device, x = torch.device("cuda:0"), torch.zeros(1)
-        x.to(device).add_(1)
-        nn.Linear(1, 1).to(device)(torch.ones(1, device=device))
-        print(device.type, x.item())
-    """
-    result, printed, _ = play(text, rehearses=False, repair_for="cpu")
-    assert printed == "cpu 0.0\n" and len(result.repairs) == 2
-
-
 @pytest.mark.parametrize("device", ["cpu", "mps"])
 @pytest.mark.parametrize(
     "parameter",
@@ -105,24 +94,6 @@ def test_seeding_cuda_does_not_disturb_a_seeded_cpu():
     assert numbers(play(text, rehearses=False, repair_for="cpu")[1]) == plain_numbers(text)
 
 
-@pytest.mark.parametrize(
-    ("first", "asked", "dtype"),
-    [
-        ("x.cuda()", "torch.half", "float32"),
-        ("x.cuda()", None, "float32"),
-        ("x", "torch.half", "float16"),
-    ],
-)
-def test_autocast_to_float16_stays_off_if_it_was_meant_for_cuda(first, asked, dtype):
-    text = f"""
-        x = torch.ones(1, 1)
-        x = {first}
-        with torch.autocast(x.device.type, dtype={asked}):
-            print((x @ x).dtype)
-    """
-    assert play(text, rehearses=False, repair_for="cpu")[1] == f"torch.{dtype}\n"
-
-
 def test_the_cpu_s_own_autocast_stays_on():
     text = "x = torch.ones(1).cuda().cpu()\nwith torch.autocast('cpu'): print((x @ x).dtype)"
     assert play(text, rehearses=False, repair_for="cpu")[1] == "torch.bfloat16\n"
@@ -169,7 +140,7 @@ def test_a_cuda_file_loads_with_its_views(legacy):
         print(torch.load("w.pt", "cpu", weights_only=False)[0].dtype)
     """
     result, printed, _ = play(text, repair_for="mps")
-    assert printed == "[0.0, 1.0, 12.0, 13.0] mps:0 torch.float32\ntorch.float64\n"
+    assert printed == "[0.0, 1.0, 12.0, 13.0] cuda:0 torch.float32\ntorch.float64\n"
     assert result.ready
 
 
@@ -179,7 +150,7 @@ def test_a_cuda_file_loads_with_its_views(legacy):
         ("torch.load('code.pt')", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1"),
         ("torch.ones(2).cuda().numpy()[0] = 5", "it is a copy"),
         ("torch.cuda.CUDAGraph().capture_begin()", "not emulated"),
-        ("nn.Linear(1, 1).cuda()(torch.ones(1).cuda().half())", "autocast stays off"),
+        ("nn.Linear(1, 1).cuda()(torch.ones(1).cuda().half())", "one dtype"),
     ],
 )
 def test_what_is_not_repaired_stops_with_an_explanation(line, advice):

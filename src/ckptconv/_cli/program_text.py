@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from .._programs.devices import Choice
 from .._programs.findings.failures import Failure
@@ -55,11 +55,28 @@ def _repairs(outcome: Outcome) -> str:
 def _entries(outcome: Outcome) -> Iterator[Line]:
     for repair in outcome.result.repairs:
         yield from _entry(repair, "repaired")
-    for finding in outcome.result.findings:
-        yield from _entry(finding, finding.severity)
+    for first, *others in _by_cause(outcome.result.findings):
+        yield from _entry(first, first.severity)
+        if others:
+            yield Line(f"  An edit at {first.cause} would cure {count(len(others), 'more line')}:")
+        for other in others:
+            yield Line(f"    {_place_of(other)}: {other.source}", wrap=None)
     if outcome.failure is not None and outcome.code not in STOPPED:
         yield from _failure(outcome.failure)
     yield Line()
+
+
+def _by_cause(findings: list[ProgramFinding]) -> Iterable[list[ProgramFinding]]:
+    groups: dict[object, list[ProgramFinding]] = {}
+    for finding in findings:
+        key = finding.code, finding.severity, finding.cause or id(finding)
+        groups.setdefault(key, []).append(finding)
+    return groups.values()
+
+
+def _place_of(entry: ProgramFinding) -> str:
+    cell = "" if entry.cell is None else f":cell {entry.cell}"
+    return _shown(entry.file + cell, entry.line)
 
 
 def _shown(file: str, line: int) -> str:
@@ -70,7 +87,7 @@ def _entry(entry: ProgramFinding, label: str) -> Iterator[Line]:
     times = f" ({entry.count:,} times)" if entry.count > 1 else ""
     head, colour = f"{label}[{entry.code}]", COLOURS[entry.severity]
     yield Line()
-    yield Line(f": {_shown(entry.file, entry.line)}{times}", head, colour, wrap=None)
+    yield Line(f": {_place_of(entry)}{times}", head, colour, wrap=None)
     if entry.source:
         yield Line(f"    {entry.source}", wrap=None)
     yield from (Line(f"  {entry.message}"), Line(f"  help: {entry.help}", wrap=8))
@@ -80,7 +97,7 @@ def _failure(failure: Failure) -> Iterator[Line]:
     yield Line()
     if failure.place.file:
         yield Line(f" {_shown(*failure.place)}", "Stopped at:", "red", wrap=None)
-        yield Line(f"    {failure.place.source}", wrap=None)
+        yield Line(f"    {failure.source}", wrap=None)
     if failure.our_line:
         yield Line(
             f"  This is a fault in ckptconv ({failure.our_line}), and not in the program. Please "

@@ -35,7 +35,7 @@ NOT_TENSORS = frozenset([int, float, bool, str, type(None), slice, torch.Size])
 _SLICES = frozenset([int, slice, type(None), type(...)])
 MOVES = (Tensor.to, Tensor.type, Tensor.type_as, *_FIXED_MOVES)
 ATTENTION = torch.nn.functional.scaled_dot_product_attention
-_NO_ATTENTION_DROPOUT = Releases(before=(2, 16))
+NO_ATTENTION_DROPOUT = Releases(before=(2, 16))
 FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 SPLITS = (Tensor.tensor_split, torch.tensor_split)
 MIXING = frozenset(  # any of these tensors may be on the CPU
@@ -155,7 +155,7 @@ def attention_needs_formula(args: Args, kwargs: Keywords) -> bool:
         return False
     inputs = [*args[:3], *(kwargs[key] for key in ("query", "key", "value") if key in kwargs)]
     wants_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
-    return not wants_gradient and _NO_ATTENTION_DROPOUT.include_installed
+    return not wants_gradient and NO_ATTENTION_DROPOUT.include_installed
 
 
 def dtype_of_copy(func: Function, args: Args, kwargs: Keywords) -> torch.dtype | None:

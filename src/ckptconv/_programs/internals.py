@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib.resources import files
+from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -48,6 +49,8 @@ REENTRANT_CHECKPOINT = checkpoint.CheckpointFunction, "forward"
 _GENERATORS = [f"_checkpoint_without_reentrant_generator{end}" for end in ("_impl", "")]
 PLAIN_CHECKPOINT = checkpoint, next(name for name in _GENERATORS if hasattr(checkpoint, name))
 DISTRIBUTED = torch.distributed, getattr(torch.distributed, "distributed_c10d", None)
+AUTOCAST_SWITCH = "_enabled"  # the attribute of torch.autocast
+PROCESS_REDUCERS = ForkingPickler, "_extra_reducers"
 SHARING = "_share_fd_cpu_", "_share_filename_cpu_"  # the methods of a storage that send it
 PYTHON_HANDOVERS = [(m, "handle_torch_function") for m in (torch.nn.functional, torch._tensor)]
 FAKING = fake_tensor.FakeTensorConverter, "from_real_tensor"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,11 +16,13 @@ from .._results import Rehearsal
 from .devices import Choice
 from .findings import faults, journal
 from .findings.failures import Failure, chief_failure
-from .findings.places import Place
+from .findings.places import CELL, Place
+from .notebook import read_cells
 from .orders import Orders
 from .session import conclude
 from .signals import wait_for
 
+_RUN_CELLS = "import sys, ckptconv._programs.notebook as n; n.run_cells(sys.argv[1])"
 _UNUSED = Choice("cpu", "the program never imported torch")
 
 
@@ -33,7 +36,13 @@ class Program(NamedTuple):
         return Place(self.name if self.is_module else os.path.abspath(self.name), 1)
 
     @property
+    def is_notebook(self) -> bool:
+        return not self.is_module and self.name.lower().endswith(".ipynb")
+
+    @property
     def command(self) -> list[str]:
+        if self.is_notebook:
+            return [sys.executable, "-c", _RUN_CELLS, self.start.file, *self.arguments]
         how = ["-m"] if self.is_module else []
         return [sys.executable, *how, self.name, *self.arguments]
 
@@ -47,6 +56,8 @@ class Program(NamedTuple):
                 "not-found",
                 f"There is no script at {self.name}. Leave out `python`; for a module, use -m.",
             )
+        if self.is_notebook:
+            read_cells(self.name)
 
 
 def _is_importable(name: str) -> bool:
@@ -78,9 +89,14 @@ def launch(program: Program, rehearses: bool, choice: Choice | None) -> Outcome:
             f"{sys.executable} ran the program without ckptconv, which it could not import. "
             "Install ckptconv with pip, in the program's own environment.",
         )
+    if code == 1 and facts.was_interrupted:  # an exit handler can make Python forget that
+        code = 128 + signal.SIGINT
     result = Rehearsal(findings=records.findings, repairs=records.repairs)
     if choice is not None and not rehearses:
         known = choice if choice.device == "cpu" else _UNUSED
         result.device, result.device_reason = facts.chosen or known
     conclude(result, facts, program.start if rehearses else None, succeeded=code == 0)
+    for entry in (*result.findings, *result.repairs):
+        if cell := CELL.search(entry.file):
+            entry.file, entry.cell = entry.file[: cell.start()], int(cell[1])
     return Outcome(result, code, chief_failure(records.failures) if code else None)

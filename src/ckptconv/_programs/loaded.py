@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -23,3 +24,9 @@ def tensors_inside(root: Any) -> Iterator[Tensor]:
             waiting += gc.get_referents(value)
             if issubclass(type(value), Tensor):
                 yield value
+
+
+def file_key(file: Any) -> object:
+    """The same for a file whenever it is named, or is open. It does not keep a buffer alive."""
+    name = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+    return os.path.realpath(name) if isinstance(name, str | os.PathLike) else id(file)

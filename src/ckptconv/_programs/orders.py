@@ -19,8 +19,8 @@ class Orders(NamedTuple):
     is_tried: bool = False  # whether an earlier process has passed the self-test
 
     @staticmethod
-    def given() -> Orders | None:
-        text = os.environ.get(_VARIABLE)
+    def given(environment: Mapping[str, str]) -> Orders | None:
+        text = environment.get(_VARIABLE)
         return Orders(**json.loads(text)) if text else None
 
     def variables(self, environment: Mapping[str, str]) -> dict[str, str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import os
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +12,7 @@ from .._errors import CheckpointError
 from .._results import Rehearsal
 from .._tables import releases
 from .._tables.findings import BLOCKER
+from .devices import choose_with_torch, choose_without_torch
 from .findings import faults
 from .findings.journal import Facts, Journal
 from .findings.ledger import Ledger
@@ -17,6 +20,7 @@ from .findings.places import Place, nearest_own
 
 _TESTED = releases.Releases(since=(2, 13), before=(2, 17))
 _passed: list[bool] = []  # whether the self-test has, in this process
+_for_good: list[Rehearsal] = []  # the result of the repairs that `repair` has turned on
 
 
 def require_torch() -> None:
@@ -57,8 +61,8 @@ class Session:
         from .card.install import repairing
         from .stand_in.install import stand_in
 
-        if rehearses:
-            stack.enter_context(stand_in(self.faults))
+        if rehearses or repair_for == "cpu":
+            stack.enter_context(stand_in(self.faults, has_limits=rehearses))
         if repair_for is not None:
             stack.enter_context(repairing(repair_for, self.repairs))
 
@@ -69,8 +73,11 @@ class Session:
 
 def conclude(result: Rehearsal, facts: Facts, start: Place | None, succeeded: bool) -> None:
     """Give the verdict. `start` is the first line of what was rehearsed, if anything was."""
-    result.used_mps = facts.used_mps
-    if succeeded and start is not None and not facts.used_mps:
+    result.used_mps = facts.used_mps and start is not None
+    others = [finding for finding in result.findings if finding.code != faults.NEVER_USED.code]
+    if facts.used_mps and not facts.took_the_offer:  # a library chose the device, and chose well
+        result.findings[:] = others
+    elif succeeded and start is not None and not facts.used_mps and others == result.findings:
         ledger = Ledger()
         ledger.add(faults.NEVER_USED, Place(*facts.cuda_asked or start))
         result.findings += ledger.entries
@@ -92,3 +99,18 @@ def rehearsing() -> Iterator[Rehearsal]:
             succeeded = True
         finally:
             conclude(session.result, session.faults.facts, start, succeeded)
+
+
+def repair_from_now_on(device: str) -> Rehearsal:
+    """For the rest of this process. A second call changes nothing."""
+    if not _for_good:
+        os.environ.setdefault(faults.FALLBACK_SETTING, "1")
+        choice = choose_without_torch(device)
+        choice = choice if choice.device == "cpu" else choose_with_torch(device)
+        require_torch()
+        session, stack = Session(), ExitStack()
+        session.enter(stack, rehearses=False, repair_for=choice.device)
+        atexit.register(stack.close)
+        session.result.device, session.result.device_reason = choice
+        _for_good.append(session.result)
+    return _for_good[0]

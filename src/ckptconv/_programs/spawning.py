@@ -6,6 +6,8 @@ import ast
 import linecache
 import re
 import sys
+from collections.abc import Iterable
+from types import FunctionType
 
 from .findings import places
 
@@ -17,6 +19,12 @@ def spawn_by_default() -> None:
     """`set_start_method` would keep the program from calling that itself."""
     context = sys.modules["multiprocessing.context"]
     context._default_context._default_context = context._concrete_contexts["spawn"]
+
+
+def default_method() -> str:
+    """`get_start_method` would fix it, and keep the program from choosing another."""
+    default = sys.modules["multiprocessing.context"]._default_context
+    return str(default.get_start_method(allow_none=True) or default._default_context._name)
 
 
 def is_importing_the_script() -> bool:
@@ -47,3 +55,24 @@ def _may_be_a_guard(node: ast.AST) -> bool:
 
 def _holds(node: ast.AST, line: int) -> bool:
     return bool(getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", 0))
+
+
+def is_same_in_a_child(code: type | FunctionType) -> bool:
+    """Not if it is the script's, and needs what only the main process has run."""
+    if code.__module__ != "__main__":
+        return True
+    if (file := getattr(sys.modules["__main__"], "__file__", None)) is None:  # a notebook
+        return False
+    tree = ast.parse("".join(linecache.getlines(file)))
+    defined = (node for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef))
+    own = [node for node in defined if node.name == code.__qualname__.partition(".")[0]]
+    late = {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
+    late |= _names(filter(_may_be_a_guard, tree.body), ast.Store)
+    return bool(own) and late.isdisjoint(_names(own, ast.Load) - _names(own, ast.Store))
+
+
+def _names(nodes: Iterable[ast.AST], use: type[ast.expr_context]) -> set[str]:
+    """Those that are read, or are set, in that code. A parameter counts as set."""
+    inside = [inner for node in nodes for inner in ast.walk(node)]
+    names = {n.id for n in inside if isinstance(n, ast.Name) and isinstance(n.ctx, use)}
+    return names | {n.arg for n in inside if isinstance(n, ast.arg) and use is ast.Store}

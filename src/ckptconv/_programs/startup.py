@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack
 
 from .._errors import CheckpointError
-from . import spawning
+from . import inheritance, spawning
 from .devices import Choice, choose_with_torch
 from .findings import failures, places
 from .findings.journal import Journal
@@ -20,7 +20,7 @@ from .session import Session, require_torch
 
 def begin() -> None:
     """Nothing of the program has run yet, and torch is left for it to import."""
-    if (orders := Orders.given()) is None:
+    if (orders := Orders.given(os.environ)) is None:
         return
     process = _Process(orders)
     places.adopt(orders.module)
@@ -28,6 +28,7 @@ def begin() -> None:
     failures.watch_endings()
     if orders.rehearses:
         AfterImport("multiprocessing.context", spawning.spawn_by_default)
+    inheritance.pass_on(orders)
     AfterImport("torch", process.meet_torch)
 
 
@@ -63,6 +64,8 @@ class _Process:
         self._session.enter(self._stack, orders.rehearses, orders.device)
 
     def end(self) -> None:
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            self._journal.note("was_interrupted", True)
         if (failure := failures.last_failure()) is not None:
             self._journal.add_failure(failure)
             if self._orders.rehearses and failure.fault is not None:

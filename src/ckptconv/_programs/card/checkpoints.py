@@ -1,37 +1,49 @@
-"""Replays MPS's random numbers in a checkpointed segment, as torch does only for other devices."""
+"""In a checkpointed segment, replays what torch replays only for a real card."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
+from torch import Tensor
 
 from ..findings import faults, places
-from ..findings.ledger import Ledger
+from ..findings.places import Place
 from ..patches import Patches
 from ..segments import Replay, around_replays, torch_replays_mps
+from .view import Card
 
 
-def replay_random_numbers(patches: Patches, ledger: Ledger) -> None:
+def replay_segments(patches: Patches, card: Card, is_noted: bool) -> None:
+    """Their random numbers, and whether CUDA's autocast was on."""
+
+    @contextmanager
+    def drawing_again(at_first: Tensor, place: Place) -> Iterator[None]:
+        now = torch.mps.get_rng_state()
+        torch.mps.set_rng_state(at_first)
+        try:
+            yield
+        finally:  # torch ends a replay early by raising
+            if is_noted and not torch.mps.get_rng_state().equal(at_first):
+                card.note(faults.CHECKPOINT_RANDOM, place)
+            torch.mps.set_rng_state(now)
+
     def prepare(keeps_random: bool) -> Replay:
         place, at_first = places.here(), torch.mps.get_rng_state()
+        was_autocast = torch.is_autocast_enabled("cuda")
 
         @contextmanager
         def replay() -> Iterator[None]:
-            if not keeps_random:
+            with ExitStack() as stack:
+                if keeps_random and not torch_replays_mps():
+                    stack.enter_context(drawing_again(at_first, place))
+                stack.callback(
+                    torch.set_autocast_enabled, "cuda", torch.is_autocast_enabled("cuda")
+                )
+                torch.set_autocast_enabled("cuda", was_autocast)
                 yield
-                return
-            now = torch.mps.get_rng_state()
-            torch.mps.set_rng_state(at_first)
-            try:
-                yield
-            finally:  # torch ends a replay early by raising
-                if not torch.mps.get_rng_state().equal(at_first):
-                    ledger.add_repair(faults.CHECKPOINT_RANDOM, place)
-                torch.mps.set_rng_state(now)
 
         return replay
 
-    if not torch_replays_mps():
-        around_replays(patches, prepare)
+    around_replays(patches, prepare)

@@ -1,4 +1,4 @@
-"""Repairs a program as it runs, where that is certain, with torch's public device calls."""
+"""Puts the repairs in place. They use only torch's public device calls, and only where certain."""
 
 from __future__ import annotations
 
@@ -6,138 +6,116 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
-from .. import calls, internals
+from .. import internals
 from ..cuda_habits import answer_habits
 from ..express import open_express
 from ..findings import faults
 from ..findings.ledger import Ledger
 from ..findings.places import Owner, direct_caller
-from ..patches import Patches, answer, class_made_by
-from .checkpoints import replay_random_numbers
+from ..imports import AfterImport
+from ..patches import Patches, class_made_by
+from .arrays import guard_arrays
+from .checkpoints import replay_segments
+from .children import mind_children
+from .distributed import use_one_card
+from .precision import mix_precision
 from .repair_calls import RepairedCalls
-from .repair_files import repair_files
-from .repair_on_cpu import CudaOnTheCpu, keep_track
+from .repair_files import repair_files, save_for_the_cpu
+from .view import Card, offer_cuda
+
+_BUILDER = "torch.utils.cpp_extension"  # which is slow to import
 
 
 @contextmanager
 def repairing(device: str, ledger: Ledger) -> Iterator[None]:
+    """For "cpu", the stand-in must lie beneath."""
+    card = Card(ledger)
     with Patches() as patches:
         patches.enter_context(internals.without_compiling())
-        _offer_cuda(patches, ledger)
-        answer_habits(patches, device, ledger.add_repair)
-        repair_files(patches, device, ledger)
-        _redirect_generators(patches, device, ledger)
-        _redirect_seeds(patches, device)
-        _redirect_random_states(patches, device)
-        _keep_half_autocast_off(patches, device, ledger)
-        _note_fallbacks(patches, ledger)
-        if device == "mps":
-            replay_random_numbers(patches, ledger)
-        else:
-            keep_track(patches)
-            patches.set(torch.backends.mps, "is_available", answer(False))
-            patches.set(torch.mps, "is_available", answer(False))
+        offer_cuda(patches, card)
+        answer_habits(patches, partial(card.note, faults.CUDA_CALL), lambda: card.is_shown)
+        repair_files(patches, card, save_for_the_cpu(patches) if device == "cpu" else {})
+        mix_precision(patches, card)
+        use_one_card(patches, card)
+        mind_children(patches, card)
+        replay_segments(patches, card, is_noted=device == "mps")
+        guard_arrays(patches)
+        _redirect_random_numbers(patches, card)
+        _note_fallbacks(patches, card)
+        _refuse_to_build_for_cuda(patches)
         open_express(patches, has_lower_half=False)
-        patches.in_every_thread(
-            lambda: (CudaOnTheCpu if device == "cpu" else RepairedCalls)(ledger)
-        )
+        patches.in_every_thread(lambda: RepairedCalls(card))
         yield
 
 
-def _offer_cuda(patches: Patches, ledger: Ledger) -> None:
-    """torch and installed libraries would go on to call CUDA itself, so they are told the truth."""
+def _redirect_random_numbers(patches: Patches, card: Card) -> None:
+    """Without CUDA most of these would do nothing, and a program could not replay its numbers."""
+    real = torch.Generator
 
-    def is_available() -> bool:
-        if direct_caller() is not Owner.PROGRAM:
-            return False
-        ledger.add_repair(faults.CUDA_ASKED)
-        return True
+    def generator(device: Any = "cpu") -> torch.Generator:
+        return real(card.real_device(device))
 
-    def device_count() -> int:
-        return int(direct_caller() is Owner.PROGRAM)
-
-    patches.set_all(torch.cuda, {"is_available": is_available, "device_count": device_count})
-
-
-def _redirect_generators(patches: Patches, real_device: str, ledger: Ledger) -> None:
-    beneath = torch.Generator
-
-    def make(device: Any = "cpu") -> torch.Generator:
-        if calls.device_type(device) != "cuda":
-            return beneath(device)
-        ledger.add_repair(faults.CUDA)
-        return beneath(real_device)
-
-    patches.set(torch, "Generator", class_made_by(make, beneath))
-
-
-def _redirect_seeds(patches: Patches, device: str) -> None:
-    """On the CPU one generator serves both, and torch.manual_seed comes first."""
-    is_seeded = False
-
-    def seed_device(seed: int) -> None:
-        nonlocal is_seeded
-        if direct_caller() is Owner.TORCH:  # torch.manual_seed, which seeds every device
-            is_seeded = True
-        elif device == "mps":
+    def seed(seed: int) -> None:
+        if direct_caller() is not Owner.TORCH:  # torch.manual_seed seeds MPS by itself
             torch.mps.manual_seed(int(seed))
-        elif not is_seeded:
-            torch.default_generator.manual_seed(int(seed))
-
-    patches.set_all(torch.cuda, dict.fromkeys(("manual_seed", "manual_seed_all"), seed_device))
-
-
-def _redirect_random_states(patches: Patches, device: str) -> None:
-    """Without CUDA these would do nothing, and a program could not replay its random numbers."""
-    owner: Any = torch.mps if device == "mps" else torch
 
     def set_state(new_state: torch.Tensor, *_: Any, **__: Any) -> None:
-        if len(new_state) == len(owner.get_rng_state()):  # one that CUDA saved fits nothing else
-            owner.set_rng_state(new_state)
+        if len(new_state) == len(torch.mps.get_rng_state()):
+            torch.mps.set_rng_state(new_state.cpu())
+        else:
+            card.note(faults.FOREIGN_RANDOM_STATE)
+
+    def fork(original: Callable[..., Any], devices: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("device_type", "cuda") in ("cuda", None) and len(args) < 4:
+            kwargs["device_type"] = "mps"
+            devices = [0] if devices is None or list(devices) else []
+        return original(devices, *args, **kwargs)
 
     answers = {
+        **dict.fromkeys(("manual_seed", "manual_seed_all"), seed),
         "set_rng_state": set_state,
-        "get_rng_state_all": lambda: [owner.get_rng_state()],
+        "get_rng_state_all": lambda: [torch.mps.get_rng_state()],
         "set_rng_state_all": lambda new_states: set_state(new_states[0]) if new_states else None,
     }
     patches.set_all(torch.cuda, answers)
+    patches.set(torch, "Generator", class_made_by(generator, real))
+    patches.wrap(torch.random, "fork_rng", fork)
 
 
-def _keep_half_autocast_off(patches: Patches, device: str, ledger: Ledger) -> None:
-    """`autocast(x.device.type)` would turn it on, and small gradients would vanish unscaled."""
-
-    def start(
-        original: Callable[..., None],
-        context: torch.autocast,
-        device_type: str,
-        dtype: torch.dtype | None = None,
-        enabled: bool = True,
-        cache_enabled: bool | None = None,
-    ) -> None:
-        # Half is CUDA's default. But a "cpu" that is written out, and so interned, means the CPU.
-        is_meant = device == "cpu" and device_type is sys.intern("cpu")
-        is_half = device_type == device and (dtype is torch.half or not (dtype or is_meant))
-        if enabled and is_half and any(entry.code == "cuda" for entry in ledger.entries):
-            ledger.add_repair(faults.HALF_AUTOCAST)
-            enabled = False
-        original(context, device_type, dtype, enabled, cache_enabled)
-
-    patches.wrap(torch.autocast, "__init__", start)
-
-
-def _note_fallbacks(patches: Patches, ledger: Ledger) -> None:
-    """torch does the falling back, and warns once for each operator."""
+def _note_fallbacks(patches: Patches, card: Card) -> None:
+    """torch does the falling back, and warns of it."""
 
     def show(original: Callable[..., None], message: Any, *args: Any, **kwargs: Any) -> None:
         if faults.FALLBACK_WARNING in str(message):
-            ledger.add_repair(faults.NO_KERNEL)
+            card.note(faults.NO_KERNEL)
         else:
             original(message, *args, **kwargs)
 
     patches.wrap(warnings, "showwarning", show)
     patches.enter_context(warnings.catch_warnings())
     warnings.filterwarnings("always", f".*{faults.FALLBACK_WARNING}")
+
+
+def _refuse_to_build_for_cuda(patches: Patches) -> None:
+    """At once, as a program may try again at each call before it takes its own way round."""
+
+    def load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        sources = kwargs.get("sources", args[1] if args[1:] else ())
+        names = [sources] if isinstance(sources, str) else sources
+        has_cuda_source = kwargs.get("cuda_sources") or (
+            original.__name__ != "load" and any(args[2:3])
+        )
+        if kwargs.get("with_cuda") or has_cuda_source or any(str(n).endswith(".cu") for n in names):
+            raise RuntimeError("A CUDA extension cannot be built without CUDA.")
+        return original(*args, **kwargs)
+
+    def wrap() -> None:
+        for name in ("load", "load_inline"):
+            patches.wrap(sys.modules[_BUILDER], name, load)
+
+    patches.callback(AfterImport(_BUILDER, wrap).cancel)

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
-from types import MethodWrapperType
+from types import FrameType, MethodWrapperType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import calls, express, internals
 from ..calls import NARROWER, NOT_TENSORS, Args, Function, Keywords, plain_to, tensors_in
-from ..findings import faults
-from ..findings.ledger import Ledger
+from ..findings import faults, places
+from ..findings.places import Owner
 from ..internals import PLAIN
+from . import precision
+from .arrays import read_only_copy
 from .attention import by_the_formula
+from .view import CARD, MPS, Card, CardDevice
 
 _OPERATORS = {"and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "truediv": "div"}
 _OPERATORS |= {"floordiv": "floor_divide", "mod": "remainder", "contains": "eq"}
@@ -24,25 +29,41 @@ _FLOAT_FACTORIES = ("zeros", "ones", "empty", "eye", "rand", "randn", "linspace"
 # These write to their statistics, and neither their names nor their schemas say so.
 _WITH_STATISTICS = {"batch_norm": (3, 4), "instance_norm": (3, 4), "native_batch_norm": (3, 4)}
 
+_ON_THE_CARD: dict[Function, Any] = {  # what a tensor on the device tells the program
+    calls.getter("device"): CARD,
+    calls.getter("is_cuda"): True,
+    calls.getter("is_mps"): False,
+}
+
 
 class RepairedCalls(express.Mode):
-    def __init__(self, ledger: Ledger) -> None:
-        self._note = ledger.add_repair
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self._note = card.note
 
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
-        if func in calls.COMMON and _needs_nothing((*args, *kwargs.values()) if kwargs else args):
-            return func(*args, **kwargs) if kwargs else func(*args)
+        if func in calls.COMMON and not torch.is_autocast_enabled():
+            values = (*args, *kwargs.values()) if kwargs else args
+            if _needs_nothing(values):
+                return func(*args, **kwargs) if kwargs else func(*args)
+        if func in _ON_THE_CARD and args[0].is_mps and self._card.is_seen_by(sys._getframe(1)):
+            return _ON_THE_CARD[func]
         if type(func) is MethodWrapperType:  # such as .device
             return func(*args)
         kwargs = calls.unpinned(kwargs)
         if func in calls.PASSIVE:
             return func(*args, **kwargs)
+        if func is torch.device or (func is Tensor.type and not args[1:] and not kwargs):
+            return self._as_seen_by(sys._getframe(1), func, args, kwargs)
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(self, func, args, kwargs)
         if (device := calls.named_device(func, kwargs)) is not None:
             return self._make(func, args, kwargs, device)
+        return self._compute(func, args, kwargs)
+
+    def _compute(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         given = tensors_in((*args, *kwargs.values()) if kwargs else args)
         if (dtype := calls.asked_dtype(args, kwargs)) in NARROWER and given and given[0].is_mps:
             if func.__name__.startswith("view"):  # it would read the same bits as other numbers
@@ -51,9 +72,28 @@ class RepairedCalls(express.Mode):
                 kwargs = kwargs | {"dtype": self._narrowed(dtype)}
             else:
                 args = *args[:-1], self._narrowed(dtype)
+        if torch.is_autocast_enabled() and func not in calls.MIXING:
+            if internals.is_python(func):
+                return self._inside(func, args, kwargs)
+            args, kwargs = _autocast(func, args, kwargs, given)
         if len(given) > 1 and 0 < sum([tensor.is_cpu for tensor in given]) < len(given):
             return self._mixed(func, args, kwargs)
         return func(*args, **kwargs)
+
+    def _as_seen_by(self, asker: FrameType, func: Function, args: Args, kwargs: Keywords) -> Any:
+        """A new torch.device, or the name of a tensor's type."""
+        if func is Tensor.type:
+            name = func(*args)
+            return name.replace(".mps.", ".cuda.") if self._card.is_seen_by(asker) else name
+        given = args[0] if args else kwargs.get("type", kwargs.get("device"))
+        is_program = places.owner_of(asker) is Owner.PROGRAM
+        if type(given) is CardDevice:
+            return given if is_program else given.real
+        device = func(*calls.with_cuda_for_a_number(args, kwargs), **kwargs)
+        if device.type == "cuda":
+            return CardDevice(device.index, is_asked_for=True) if is_program else device
+        self._card.real_device(given)
+        return device
 
     def _inside(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         """One of torch's Python functions, with each call that it makes repaired in turn."""
@@ -65,14 +105,8 @@ class RepairedCalls(express.Mode):
             self._note(faults.FLOAT64)
         return NARROWER.get(dtype, dtype)
 
-    def _redirected(self, device: Any) -> Any:
-        if calls.device_type(device) == "cuda":
-            self._note(faults.CUDA)
-            return "mps"
-        return device
-
     def _make(self, func: Function, args: Args, kwargs: Keywords, asked: Any) -> Any:
-        device = self._redirected(asked)
+        device = self._card.real_device(asked)
         kwargs = kwargs | {"device": device}
         dtype = calls.asked_dtype((), kwargs)
         if calls.device_type(device) == "mps":
@@ -93,14 +127,17 @@ class RepairedCalls(express.Mode):
         return plain_to(value, "cpu")
 
     def _attend(self, func: Function, args: Args, kwargs: Keywords) -> Any:
-        given = tensors_in((*args, *kwargs.values()))
-        if calls.attention_needs_formula(args, kwargs) and any(t.is_mps for t in given):
+        if not any(tensor.is_mps for tensor in tensors_in((*args, *kwargs.values()))):
+            return func(*args, **kwargs)
+        if calls.attention_needs_formula(args, kwargs):
             self._note(faults.ATTENTION_DROPOUT)
             with self:
                 return by_the_formula(*args, **kwargs)
-        if len({tensor.is_cpu for tensor in given}) > 1:
-            return self._mixed(func, args, kwargs)
-        return func(*args, **kwargs)
+        if torch.backends.cuda.math_sdp_enabled():  # type: ignore[no-untyped-call]
+            return self._compute(func, args, kwargs)
+        self._note(faults.ATTENTION_KERNEL)
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+            return self._compute(func, args, kwargs)
 
     def _move(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         """non_blocking is dropped, as it has been seen to race on MPS."""
@@ -110,7 +147,7 @@ class RepairedCalls(express.Mode):
         if func is Tensor.type and calls.names_mps_type(kind):
             self._note(faults.TYPE_NAME)
         move = calls.move_in(func, args, kwargs, lambda other: other.device)
-        device, dtype = self._redirected(move.device), move.dtype or tensor.dtype
+        device, dtype = self._card.real_device(move.device), move.dtype or tensor.dtype
         is_for_mps = tensor.is_mps if device is None else calls.device_type(device) == "mps"
         if is_for_mps and dtype in NARROWER:
             dtype = self._narrowed(dtype)
@@ -160,6 +197,9 @@ class RepairedCalls(express.Mode):
 
     def _index(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         tensor, index, *value = args
+        if value and torch.is_autocast_enabled() and tensor.is_mps and tensor.is_floating_point():
+            args = tensor, index, precision.cast_to(tensor.dtype, value[0])
+            value = [args[2]]
         is_copy = bool(value) and not calls.gathers(index)
         if is_copy:
             args = tensor, index, self._source_for(tensor.dtype, value[0])
@@ -197,15 +237,29 @@ class RepairedCalls(express.Mode):
         )
 
     def _parse(self, func: Function, args: Args, kwargs: Keywords) -> Any:
-        return func(*calls.with_cuda_for_a_number(args, kwargs), **kwargs)
+        """For `module.to(...)`."""
+        if args and isinstance(args[0], str | int | torch.device):
+            args = self._card.real_device(args[0]), *args[1:]
+        elif kwargs.get("device") is not None:
+            kwargs = kwargs | {"device": self._card.real_device(kwargs["device"])}
+        return func(*args, **kwargs)
+
+    def _share(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        """For CUDA it does nothing. children.py stops the program if it then starts a child."""
+        if not args[0].is_mps:
+            return func(*args, **kwargs)
+        self._card.has_shared = True
+        return args[0]
+
+    def _show(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        text = func(*args, **kwargs)
+        return text.replace("device='mps:0'", "device='cuda:0'") if self._card.is_shown else text
 
     def _numpy(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         if not args[0].is_mps or kwargs.get("force"):
             return func(*args, **kwargs)
         self._note(faults.NUMPY)
-        array = func(plain_to(args[0], "cpu"), *args[1:], **kwargs)
-        array.flags.writeable = False
-        return array
+        return read_only_copy(func, *args, **kwargs)
 
 
 def _needs_nothing(values: Args) -> bool:
@@ -226,10 +280,23 @@ def _needs_nothing(values: Args) -> bool:
     return True
 
 
+def _autocast(
+    func: Function, args: Args, kwargs: Keywords, given: list[Tensor]
+) -> tuple[Args, Keywords]:
+    if (written := _written(func, args, kwargs)) is None:
+        return args, kwargs
+    dtype = precision.common_dtype(getattr(func, "__name__", ""), given, written)
+    return (
+        (args, kwargs)
+        if dtype is None
+        else (precision.cast_to(dtype, args), precision.cast_to(dtype, kwargs))
+    )
+
+
 def _other_side(tensor: Tensor) -> Tensor:
     if tensor.is_mps:
         return plain_to(tensor, "cpu")
-    return plain_to(plain_to(tensor, NARROWER.get(tensor.dtype, tensor.dtype)), "mps")
+    return plain_to(plain_to(tensor, NARROWER.get(tensor.dtype, tensor.dtype)), MPS)
 
 
 def _widening_numbers(func: Function, given: list[Tensor]) -> list[Tensor]:
@@ -290,7 +357,9 @@ _HANDLERS: dict[Any, Callable[[RepairedCalls, Function, Args, Keywords], Any]] =
     Tensor.backward: RepairedCalls._inside,
     **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), RepairedCalls._index),
     **dict.fromkeys((Tensor.numpy, Tensor.__array__), RepairedCalls._numpy),
-    **dict.fromkeys((torch.device, internals.parse_to), RepairedCalls._parse),
+    internals.parse_to: RepairedCalls._parse,
+    Tensor.share_memory_: RepairedCalls._share,
+    Tensor.__repr__: RepairedCalls._show,
     internals.PACK: RepairedCalls._pack,
     Tensor.new_tensor: RepairedCalls._new_tensor,
     calls.ATTENTION: RepairedCalls._attend,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,51 +11,73 @@ from torch import Tensor
 
 from .. import calls, internals
 from ..findings import faults
-from ..findings.ledger import Ledger
-from ..loaded import tensors_inside
+from ..loaded import file_key, tensors_inside
 from ..patches import Patches
 from ..safetensors_files import read_safetensors_on_the_cpu
-from .repair_on_cpu import mark_as_moved, meant_type
+from .view import MPS, Card, CardDevice
 
 
-def repair_files(patches: Patches, device: str, ledger: Ledger) -> None:
+def repair_files(patches: Patches, card: Card, saved: dict[object, list[str]]) -> None:
+    """`saved` has the true tags of the storages of some files, in order."""
+
     def load(
         original: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if (
-            map_location is not None
-            and not callable(map_location)
-            and meant_type(map_location) in ("cpu", "meta")
-        ):
+        if isinstance(map_location, str | torch.device) and not _is_gpu(map_location):
             return original(f, map_location, *args, **kwargs)
-        bound: dict[int, tuple[Any, str]] = {}  # by its id, each storage that must move
+        bound: dict[int, Any] = {}  # by its id, each storage that must move
+        kinds, true_tags = set(), iter(saved.get(file_key(f), ()))
 
         def keep_on_cpu(storage: Any, tag: str) -> Any:
-            if (kind := _destination(storage, tag, map_location)) != "cpu":
-                untyped = internals.untyped(storage)
-                bound[id(untyped)] = untyped, kind
+            if _is_gpu(kind := _destination(storage, next(true_tags, tag), map_location)):
+                kinds.add(kind)
+                bound[id(internals.untyped(storage))] = internals.untyped(storage)
             return storage
 
         result = original(f, keep_on_cpu, *args, **kwargs)
-        if any(kind != device for _, kind in bound.values()):
-            ledger.add_repair(faults.CUDA_STORAGE)
-        if device == "cpu":
-            for storage, _ in bound.values():
-                mark_as_moved(storage)
-        elif _move_all(result, set(bound)):
-            ledger.add_repair(faults.FLOAT64_STORAGE)
+        if "cuda" in kinds:
+            card.use(faults.CUDA_STORAGE)
+        if bound and _move_all(result, set(bound)):
+            card.note(faults.FLOAT64_STORAGE)
         return result
 
     def load_script(
         original: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if meant_type(map_location) != "cuda":
-            return original(f, map_location, *args, **kwargs)
-        return original(f, "cpu", *args, **kwargs).to(map_location)
+        return original(f, card.real_device(map_location), *args, **kwargs)
 
     patches.wrap_all((torch, torch.serialization), "load", load)
     patches.wrap_all((internals.SCRIPT_FILES, torch.jit), "load", load_script)
     read_safetensors_on_the_cpu(patches)
+
+
+def save_for_the_cpu(patches: Patches) -> dict[object, list[str]]:
+    """Files must open on this machine, so no tag says mps. Returns what they would have said."""
+    saved: dict[object, list[str]] = {}
+    saving = threading.local()
+
+    def save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        saving.tags = {}
+        original(obj, f, *args, **kwargs)
+        saved[file_key(f)] = [tag for _, tag in vars(saving).pop("tags", {}).values()]
+
+    def tag(original: Callable[..., str], storage: Any) -> str:
+        true_tag = original(storage)
+        vars(saving).get("tags", {}).setdefault(id(storage), (storage, true_tag))
+        return "cpu" if true_tag == "mps" else true_tag
+
+    patches.wrap_all((torch, torch.serialization), "save", save)
+    patches.wrap(torch.serialization, "location_tag", tag)
+    return saved
+
+
+def _is_gpu(device: Any) -> bool:
+    return calls.device_type(device) not in ("cpu", "meta")
+
+
+def _meant_type(device: Any) -> str:
+    is_the_card = type(device) is int or (type(device) is CardDevice and device.is_asked_for)
+    return "cuda" if is_the_card else calls.device_type(device)
 
 
 class _Sent:
@@ -76,16 +99,16 @@ class _Sent:
         return self.to("cpu")
 
     def to(self, device: Any, **_: Any) -> _Sent:
-        return _Sent(self._storage, meant_type(device))
+        return _Sent(self._storage, _meant_type(device))
 
 
 def _destination(storage: Any, tag: str, map_location: Any) -> str:
     if callable(map_location):
         sent = map_location(_Sent(storage), tag)
-        return meant_type(tag) if sent is None else getattr(sent, "kind", "cpu")
+        return _meant_type(tag) if sent is None else getattr(sent, "kind", "cpu")
     if isinstance(map_location, dict):
-        return meant_type(map_location.get(tag, tag))
-    return meant_type(tag if map_location is None else map_location)
+        return _meant_type(map_location.get(tag, tag))
+    return _meant_type(tag if map_location is None else map_location)
 
 
 def _move_all(root: Any, storages: set[int]) -> bool:
@@ -103,6 +126,6 @@ def _move_all(root: Any, storages: set[int]) -> bool:
         key = id(storage), tensor.dtype
         if key not in moved:
             whole = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage)
-            moved[key] = whole.to(calls.NARROWER.get(tensor.dtype, tensor.dtype)).to("mps")
+            moved[key] = whole.to(calls.NARROWER.get(tensor.dtype, tensor.dtype)).to(MPS)
         tensor.data = moved[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     return any(dtype in calls.NARROWER for _, dtype in moved)

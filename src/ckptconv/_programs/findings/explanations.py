@@ -13,11 +13,16 @@ _NEEDS_CUDA = (
 )
 _FAULTS = {  # errors that a Mac would give too, and a CUDA machine would not
     r"Weights only load failed": None,
+    r"processes cannot share the one card": faults.SEVERAL_PROCESSES,
+    r"would share GPU memory": faults.SHARED,
     r"capturable=True": faults.CAPTURABLE,
     r"SyncBatchNorm expected input": faults.SYNC_BATCH_NORM,
     r"No supported gpu backend|" + _NEEDS_CUDA: faults.CUDA_ONLY,
 }
 _EXPLANATIONS = {
+    r"processes cannot share the one card": faults.SEVERAL_PROCESSES.help,
+    r"would share GPU memory": faults.SHARED.help,
+    r"capturable=True": faults.CAPTURABLE.help,
     r"Weights only load failed|weights_only=True": (
         "torch.load refused the file, and ckptconv never loosens weights_only. If you trust every "
         "file that the program loads, set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1, which lets them run "
@@ -35,16 +40,16 @@ _EXPLANATIONS = {
         "shows a worker's own error at its line."
     ),
     _NEEDS_CUDA: (
-        "This needs CUDA itself. Streams, events, graphs, NCCL and custom kernels are not "
+        "This needs CUDA itself. Its graphs and custom kernels are not "
         "emulated: look for an option that turns it off, or edit the line."
     ),
-    r"read-only|readonly|not writeable": (
+    r"read-only|readonly|not writeable|Inplace update to inference": (
         "If this array came from .numpy() on the GPU, it is a copy, and writing to it would not "
         "reach the tensor. If a copy will do, write .cpu().numpy()."
     ),
     r"same dtype|expected scalar type|type \(.+\) should be the same": (
-        "Away from CUDA its autocast stays off, and on MPS float64 becomes float32. If this line "
-        "counts on either, cast its operands to one dtype."
+        "Here autocast gives float32 where CUDA's gives 16 bits, and on MPS float64 becomes "
+        "float32. If this line counts on either, cast its operands to one dtype."
     ),
     r"same device|Placeholder storage|MPS|float64": (
         "No repair of this is certain to be right, so none was made. `ckptconv rehearse --repair` "

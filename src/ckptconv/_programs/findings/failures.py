@@ -18,7 +18,7 @@ from .places import Owner, Place
 
 # Our code passes a call on only under these names, so an error from any other line is our own.
 _PASSES_ON = re.compile(
-    r"\b(func|original|hook|run|real|_read|redispatch_function|past_modes|decompose)\("
+    r"\b(compile|func|original|hook|run|real|_read|redispatch_function|past_modes|decompose)\("
     r"|(original|_real)[.,]|^raise |^yield"
 )
 _IN_A_CHILD = re.compile(r'File "([^"\n]+)", line (\d+)')  # a traceback that an error quotes
@@ -31,6 +31,7 @@ class Failure(NamedTuple):
     explanation: str = ""
     our_line: str = ""  # where our own code went wrong, if it did
     is_secondhand: bool = False  # whether it may only pass on a child's failure
+    source: str = ""  # the text of its place
     fault: Fault | None = None
 
 

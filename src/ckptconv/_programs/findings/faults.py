@@ -100,7 +100,7 @@ CUDA = Fault(
     AssertionError,
     "Torch not compiled with CUDA enabled",
     f"Choose the device once, with {_DEVICE}, and use .to(device).",
-    "A request for CUDA went to the device.",
+    "A request for CUDA went to the device, whose random numbers are not CUDA's.",
 )
 CUDA_CALL = CUDA._replace(
     help="Put this under `if torch.cuda.is_available():`, or use its like in torch.mps.",
@@ -115,14 +115,30 @@ CUDA_STORAGE = CUDA._replace(
 )
 FLOAT64_STORAGE = FLOAT64._replace(
     help='Pass map_location="cpu", and cast what you move.',
-    repair="The file's float64 tensors were loaded as float32.",
+    repair="The file's float64 tensors were loaded as float32, which is less precise.",
 )
 CUDA_ASKED = CUDA._replace(
     help=f"Choose the device with {_DEVICE}.", repair="The program was told that CUDA is available."
 )
-HALF_AUTOCAST = CUDA._replace(
-    help="Turn autocast off unless the device is CUDA.",
-    repair="Autocast to float16 was left off, as CUDA's GradScaler is.",
+AUTOCAST = CUDA._replace(
+    help="Use torch.autocast(device.type).",
+    repair="Under autocast, whatever meets float32 is computed in float32, and not in 16 bits. "
+    "That is more precise, and no faster than float32.",
+)
+SCALER = CUDA._replace(
+    help="Use torch.amp.GradScaler(device.type).", repair="The GradScaler works on the device."
+)
+DATA_PARALLEL = CUDA._replace(
+    help="Move the module and its inputs with .to(device).",
+    repair="DataParallel moved its module and its inputs to the device, as it does with one card.",
+)
+ATTENTION_KERNEL = CUDA._replace(
+    help="Choose attention's kernels only for CUDA.",
+    repair="Attention took the ordinary kernel, which rounds differently.",
+)
+FOREIGN_RANDOM_STATE = CUDA._replace(
+    help="Restore CUDA's random state only on CUDA.",
+    repair="A random state of CUDA fits no other device, so the random numbers are other ones.",
 )
 GENERATOR = Fault(
     "generator-device",
@@ -177,17 +193,28 @@ COLLECTIVE = Fault(
     NotImplementedError,
     "MPS has no distributed operators, with any backend, even for one process.",
     "With one process, skip this call. Otherwise give it a copy on the CPU.",
+    "The collective ran on copies on the CPU.",
 )
 DISTRIBUTED_MODEL = COLLECTIVE._replace(
     help="Use the model itself. To keep `.module` and the keys of its checkpoints, wrap it in "
-    "nn.DataParallel, which on a Mac only calls it."
+    "nn.DataParallel, which on a Mac only calls it.",
+    repair="With one process, DistributedDataParallel only moves the inputs and calls its module.",
 )
-SYNC_BATCH_NORM = COLLECTIVE._replace(help="With one process, keep the plain BatchNorm.")
+SYNC_BATCH_NORM = COLLECTIVE._replace(
+    help="With one process, keep the plain BatchNorm.",
+    repair="With one process, SyncBatchNorm ran as a plain BatchNorm.",
+)
+SEVERAL_PROCESSES = COLLECTIVE._replace(
+    message="{} processes cannot share the one card.",
+    help="Start one: give torchrun --nproc-per-node 1, or set the program's own number of GPUs "
+    "or its world size to 1.",
+)
 NCCL = CUDA._replace(
     error=RuntimeError,
     message="Distributed package doesn't have NCCL built in",
     help="On a Mac, use one process and no process group. No backend takes MPS tensors, not even "
     "gloo.",
+    repair="The group of one process uses gloo in place of NCCL.",
 )
 UNGUARDED = Fault(
     "child-process",
@@ -206,12 +233,27 @@ SENT = UNGUARDED._replace(
     message="_share_filename_: only available on CPU. An MPS tensor cannot go to another process.",
     help="Send x.cpu(), and move it to the device in the process that uses it.",
 )
+SHARED = SENT._replace(
+    message="This would share GPU memory with another process, which MPS cannot do.",
+    help="Keep what is shared on the CPU, or use one process.",
+)
+WORKERS = UNGUARDED._replace(
+    help='Use `if __name__ == "__main__":`, and a dataset that can be pickled and needs none of '
+    "the script's later globals.",
+    repair="The loader's workers could not be started as a Mac starts them, so it loads in the "
+    "main process. That is slower, and its random augmentations differ.",
+)
 NEVER_USED = Fault(
     "never-used-mps",
     RuntimeError,
     "The program never put a tensor on mps, so nothing was rehearsed, and on a Mac it would not "
     "use the GPU.",
     f"Choose the device with {_DEVICE}, and move the model and its inputs there.",
+)
+
+KNOWS_ONLY_CUDA = NEVER_USED._replace(
+    message="The program asks only for CUDA, so on a Mac it would stop, or stay on the CPU. The "
+    "rehearsal went on as if this line had chosen mps."
 )
 
 FALLBACK_SETTING = "PYTORCH_ENABLE_MPS_FALLBACK"

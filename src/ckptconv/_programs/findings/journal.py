@@ -27,8 +27,10 @@ class Facts:
     """What is learnt of a program, besides its findings. The first to be noted stands."""
 
     has_started: bool = False
+    was_interrupted: bool = False
     used_mps: bool = False
     cuda_asked: Place | None = None  # the first line that asked whether there is CUDA
+    took_the_offer: bool = False  # whether it used CUDA, once it was told that there is some
     chosen: tuple[str, str] | None = None  # the device, and why it is not mps
     refusal: tuple[str, str] | None = None  # the code and message of an error of ours
 
@@ -44,7 +46,7 @@ class Journal:
         self._append(kind, [writer, dataclasses.asdict(entry)])
 
     def add_failure(self, failure: Failure) -> None:
-        self._append("failure", failure._replace(fault=None))
+        self._append("failure", failure._replace(source=failure.place.source, fault=None))
 
     def _append(self, kind: str, content: object) -> None:
         """It is opened each time, as a program may close every file, or outlive the command."""

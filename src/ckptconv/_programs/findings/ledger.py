@@ -16,6 +16,7 @@ from .places import Owner, Place
 
 _MOST_NAMED = 5  # other lines of one kind, in a message
 _MADE = "The CPU tensor was made at", "Another was made at"  # the first, and later ones
+_CHOSEN = "The device was chosen at", "It was also chosen at"
 _CALLED = "Your code led here from", "It also led here from"
 _CAUGHT = "The program catches that error."
 _NAMES_CUDA = re.compile(r"""\.cuda\(|["']cuda""")
@@ -65,7 +66,9 @@ class Ledger:
             if severity == BLOCKER and entry.severity == WARNING:  # this time nothing catches it
                 entry.severity, entry.message = BLOCKER, entry.message.replace(f" {_CAUGHT}", "")
             entry.count += 1
-            self._name_other_line(entry, _MADE, made)
+            self._name_other_line(entry, _CHOSEN if fault.code == "cuda" else _MADE, made)
+            if made and made.file and entry.count == 1:
+                entry.cause = self.shown(made)
             self._name_other_line(entry, _CALLED, _own_caller(place))
             if entry.message != before or entry.count.bit_count() == 1:  # 1, 2, 4, 8 and so on
                 self._record(entry)

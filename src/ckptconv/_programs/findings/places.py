@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import linecache
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,10 @@ from typing import NamedTuple
 _STANDARD = os.path.join(os.path.dirname(os.path.realpath(threading.__file__)), "")
 _INSTALLED = {"site-packages", "dist-packages"}
 _HIDDEN_PACKAGES = ("torch", "ckptconv", "functorch")
+CELL = re.compile(r"(?<=\.ipynb):cell (\d+)$", re.IGNORECASE)  # how a cell's "file" ends
+_STARTERS = re.compile(
+    r"from multiprocessing\.|ckptconv\._programs"
+)  # of a child, or of a notebook
 _MAIN = ("__main__", "__mp_main__")  # the second is the script, in a child that was spawned
 _own_packages: set[str] = set()
 
@@ -49,9 +54,11 @@ def is_installed(file: str) -> bool:
 @functools.cache
 def owner_of_file(file: str, module: str) -> Owner:
     package = module.partition(".")[0]
-    if package in _HIDDEN_PACKAGES or file.startswith(("<frozen", "<eval_with_key")):
+    if package in _HIDDEN_PACKAGES or file.startswith(
+        ("<frozen", "<eval_with_key", "<timed", "<magic")
+    ):
         return Owner.TORCH
-    if file == "<string>" and "--multiprocessing-fork" in sys.orig_argv:  # what starts a child
+    if file == "<string>" and _STARTERS.search(" ".join(sys.orig_argv)):
         return Owner.TORCH
     if is_installed(file):
         is_own = package in _own_packages or (module in _MAIN and not _is_torchs(file))

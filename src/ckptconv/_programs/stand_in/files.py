@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +9,12 @@ import torch
 
 from .. import calls, internals
 from ..findings import faults
-from ..loaded import tensors_inside
+from ..loaded import file_key, tensors_inside
 from ..patches import Patches
 from ..safetensors_files import read_safetensors_on_the_cpu
 from .marks import MPS, mark_of_storage, mark_storage, on_mps
 from .stage import Stage, ThreadState
 from .unmoved import tensors_of
-
-
-def _key(file: Any) -> object:
-    return os.path.realpath(file) if isinstance(file, str | os.PathLike) else file
 
 
 def rehearse_files(patches: Patches, stage: Stage, state: Callable[[], ThreadState]) -> None:
@@ -54,17 +49,17 @@ def rehearse_files(patches: Patches, stage: Stage, state: Callable[[], ThreadSta
     saved_on_mps: set[object] = set()  # TorchScript's writer sees the true device
 
     def save_script(original: Callable[..., Any], m: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        saved_on_mps.discard(_key(f))
+        saved_on_mps.discard(file_key(f))
         own = list(tensors_of(m)) if isinstance(m, torch.nn.Module) else []
         if own and all(map(on_mps, own)):
-            saved_on_mps.add(_key(f))
+            saved_on_mps.add(file_key(f))
         return original(m, f, *args, **kwargs)
 
     def load_script(
         original: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         module = original(f, "cpu", *args, **kwargs)
-        map_location = map_location or ("mps" if _key(f) in saved_on_mps else None)
+        map_location = map_location or ("mps" if file_key(f) in saved_on_mps else None)
         return module if map_location is None else module.to(map_location)
 
     owner, name = internals.STORAGE_TAGS

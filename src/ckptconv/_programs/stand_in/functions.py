@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import calls, express, internals
 from ..calls import NARROWER, Args, Function, Keywords, tensors_in
-from ..findings import faults, places
+from ..findings import choices, faults, places
 from . import autocast, gradients, kernels, shortcut
 from .marks import MPS, UNSETTLED, Mark, made_at, mark, mark_of, on_cpu, on_mps
 from .operators import is_odd
@@ -250,6 +250,15 @@ class Functions(express.Mode):
         result = shortcut.compute(func, args, kwargs)
         return self.run(call) if result is None else result
 
+    def _name_device(self, func: Function, args: Args, kwargs: Keywords) -> Any:
+        """On a Mac, a bare number means MPS."""
+        if args and type(args[0]) is int and (func is internals.parse_to or not args[1:]):
+            args = f"mps:{args[0]}" if func is torch.device else "mps", *args[1:]
+        result = func(*args, **kwargs)
+        if func is torch.device and result.type == "cuda" and choices.spells_cuda(places.here()):
+            self._stage.cuda_made_at = places.here()
+        return result
+
     def _numpy(self, func: Function, args: Args, kwargs: Keywords) -> Any:
         if not on_mps(args[0]):
             return func(*args, **kwargs)
@@ -336,21 +345,13 @@ def _narrowed(tensor: Tensor) -> Tensor:
     return calls.plain_to(tensor, NARROWER[tensor.dtype])
 
 
-def _with_numbered_devices(_: Functions, func: Function, args: Args, kwargs: Keywords) -> Any:
-    """On a Mac, a bare number means MPS."""
-    first = ["mps"] if args and type(args[0]) is int and func is internals.parse_to else args[:1]
-    if func is torch.device and len(args) == 1 and type(args[0]) is int:
-        return torch.device("mps", args[0])
-    return func(*first, *args[1:], **kwargs)
-
-
 _HANDLERS: dict[Any, Callable[[Functions, Function, Args, Keywords], Any]] = {
     **dict.fromkeys(calls.MOVES, Functions._move),
     **dict.fromkeys((Tensor.new, Tensor.new_tensor), Functions._make_like_self),
     **dict.fromkeys((Tensor.__getitem__, Tensor.__setitem__), Functions._index),
     **dict.fromkeys((internals.PACK, internals.UNPACK), Functions._pack),
     **dict.fromkeys(kernels.CALL_LIMITS, Functions._limited),
-    **dict.fromkeys((torch.device, internals.parse_to), _with_numbered_devices),
+    **dict.fromkeys((torch.device, internals.parse_to), Functions._name_device),
     Tensor.numpy: Functions._numpy,
     Tensor.copy_: Functions._copy_into,
     calls.ATTENTION: Functions._attend,

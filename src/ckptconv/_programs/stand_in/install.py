@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from .. import internals
+from ..._tables.releases import NEVER
+from .. import calls, internals
 from ..calls import tensors_in
 from ..express import open_express
 from ..findings.ledger import Ledger
@@ -28,19 +29,23 @@ _stages: list[Stage] = []  # the one that is in place, if any
 
 
 @contextmanager
-def stand_in(ledger: Ledger) -> Iterator[Stage]:
+def stand_in(ledger: Ledger, has_limits: bool = True) -> Iterator[Stage]:
     with Patches() as patches:
         if not _stages:
-            _install(patches)
+            _install(patches, Stage(has_limits))
         stage = _stages[0]
         stage.ledgers.append(ledger)
         patches.callback(stage.ledgers.remove, ledger)
         yield stage
 
 
-def _install(patches: Patches) -> None:
-    stage, local = Stage(), threading.local()
-    kernels.table()
+def _install(patches: Patches, stage: Stage) -> None:
+    local = threading.local()
+    if stage.has_limits:
+        kernels.table()
+        rehearse_processes(patches, stage)
+    else:
+        _allow_everything(patches)
     internals.import_compiler()
     _stages.append(stage)
     patches.callback(_stages.clear)
@@ -81,7 +86,6 @@ def _install(patches: Patches) -> None:
     mac.pretend(patches, stage)
     rehearse_files(patches, stage, state)
     gradients.check_own_functions(patches, stage)
-    rehearse_processes(patches, stage)
     rehearse_distributed(patches, stage)
     if not torch_replays_mps():
         around_replays(patches, stage.randomness.prepare_replay)
@@ -95,6 +99,13 @@ def _install(patches: Patches) -> None:
     patches.set(*internals.CHECKPOINT_CHECKS, checks)
     open_express(patches, has_lower_half=True)
     patches.in_every_thread(modes)
+
+
+def _allow_everything(patches: Patches) -> None:
+    """The repairs go by these too, and so have less to repair."""
+    patches.callback(calls.NARROWER.update, dict(calls.NARROWER))
+    calls.NARROWER.clear()
+    patches.set(calls, "NO_ATTENTION_DROPOUT", NEVER)
 
 
 def _refuse_to_fake(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

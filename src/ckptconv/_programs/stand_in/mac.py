@@ -4,58 +4,30 @@ from __future__ import annotations
 
 import copy
 import platform
-import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
+from ..._tables.dtypes import BY_TENSOR_TYPE
 from .. import calls, internals
 from ..cuda_habits import answer_habits, memory_size
 from ..findings import faults, places
 from ..patches import Patches, answer, class_made_by
+from ..streams import Event, Stream
 from .marks import on_mps
 from .stage import Stage
 
 _Generator = torch.Generator
-_IN_CUDA = {"__module__": "torch.cuda"}  # where pickle looks for a class
-
-
-class _Event:
-    """Everything has happened by the time that it is recorded."""
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        self.record()
-
-    def record(self, *_: Any, **__: Any) -> None:
-        self._time = time.perf_counter()
-
-    def elapsed_time(self, end: _Event) -> float:
-        return (end._time - self._time) * 1000
-
-    query, synchronize, wait = answer(True), answer(), answer()
-
-
-class _Stream(nullcontext[None]):
-    device, device_index, stream_id = torch.device("mps", 0), 0, 0
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        super().__init__()
-
-    query, is_capturing = answer(True), answer(False)
-    synchronize = wait_event = wait_stream = answer()
-
-    def record_event(self, event: _Event | None = None) -> _Event:
-        return event or _Event()
 
 
 def pretend(patches: Patches, stage: Stage) -> None:
     _offer_mps(patches, stage)
     _withhold_cuda(patches, stage)
     _check_random_states(patches, stage)
+    _keep_types_apart(patches)
     patches.set(torch, "Generator", class_made_by(partial(_generator, stage), _Generator))
     patches.set(platform, "processor", answer("arm"))  # Lightning asks
     patches.enter_context(internals.without_compiling())
@@ -84,7 +56,7 @@ def _offer_mps(patches: Patches, stage: Stage) -> None:
             "manual_seed": stage.randomness.manual_seed,
             "get_rng_state": stage.randomness.get_state,
             "set_rng_state": stage.randomness.set_state,
-            "Event": _Event,
+            "Event": Event,
         },
     )
     amounts = [
@@ -100,14 +72,14 @@ def _offer_mps(patches: Patches, stage: Stage) -> None:
                 nothing,
             ),
             "current_accelerator": answer(torch.device("mps")),
-            "current_stream": _Stream,
+            "current_stream": Stream,
             "memory_stats": lambda *_: defaultdict(int),
-            "device_index": _Stream,
+            "device_index": Stream,
             "get_memory_info": lambda *_: (memory_size(), memory_size()),
         },
     )
     patches.set(*internals.ACCELERATOR, answer(torch.device("mps")))
-    patches.set(torch, "Event", _Event)
+    patches.set(torch, "Event", Event)
     patches.set(torch, "Stream", _stream_class())
     patches.set_all(torch.mps.profiler, dict.fromkeys(("start", "stop"), nothing))
 
@@ -117,7 +89,7 @@ def _stream_class() -> type:
 
     def make(*args: Any, **kwargs: Any) -> Any:
         device = kwargs.get("device", args[0] if args else None)
-        return real(*args, **kwargs) if calls.device_type(device) == "cpu" else _Stream()
+        return real(*args, **kwargs) if calls.device_type(device) == "cpu" else Stream()
 
     return class_made_by(make, real)
 
@@ -133,45 +105,57 @@ def _check_random_states(patches: Patches, stage: Stage) -> None:
 
 
 def _withhold_cuda(patches: Patches, stage: Stage) -> None:
-    def is_available() -> bool:
-        if places.direct_caller() is places.Owner.PROGRAM:
-            stage.note("cuda_asked", places.nearest_own())
-        return False
-
     def start() -> None:
         """Whatever else needs CUDA cannot be played."""
         if places.direct_caller() is places.Owner.TORCH:
             stage.fault(faults.CUDA_CALL)
         raise faults.CUDA.error(faults.CUDA.message)
 
-    def noted(func: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            stage.fault(faults.CUDA_CALL)
-            return func(*args, **kwargs)
+    def make_graph(*_: Any, **__: Any) -> None:
+        stage.fault(faults.CUDA_CALL)
+        raise faults.CUDA.error(faults.CUDA.message)
 
-        return call
+    def data_parallel(_: object, module: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        stage.fault(faults.CUDA_CALL)
+        given = inputs if isinstance(inputs, tuple) else (inputs,)
+        return module(*given, **(kwargs.get("module_kwargs") or {}))
 
-    patches.set_all(torch.cuda, {"is_available": is_available, "device_count": answer(0)})
-    patches.set_all(torch.cuda, dict.fromkeys(("current_stream", "default_stream"), noted(_Stream)))
-    for name, kind in {"Event": _Event, "Stream": _Stream}.items():
-        patches.set(
-            torch.cuda, name, type(name, (kind,), {"__init__": noted(kind.__init__), **_IN_CUDA})
-        )
-    patches.set(torch.cuda, "stream", _Stream)
-    patches.set(
-        torch.cuda, "CUDAGraph", type("CUDAGraph", (), {"__init__": noted(_no_graph), **_IN_CUDA})
+    graph = type("CUDAGraph", (), {"__init__": make_graph, "__module__": "torch.cuda"})
+    patches.set_all(
+        torch.cuda,
+        {
+            "is_available": lambda: stage.is_cuda_available(),
+            "device_count": lambda: int(stage.is_cuda_available(is_a_count=True)),
+            "CUDAGraph": graph,
+            # These do nothing on a Mac, and raise nothing.
+            "get_rng_state_all": lambda: [],
+            **dict.fromkeys(("set_rng_state", "set_rng_state_all"), answer()),
+        },
     )
-    # These do nothing on a Mac, and raise nothing.
-    patches.set(torch.cuda, "get_rng_state_all", lambda: [])
-    patches.set_all(torch.cuda, dict.fromkeys(("set_rng_state", "set_rng_state_all"), answer()))
     patches.set(*internals.CUDA_START, start)
     patches.set(torch.backends.cuda, "is_built", answer(False))
     patches.set(torch.version, "cuda", None)
-    answer_habits(patches, "mps", stage.fault)
+    patches.wrap(torch.nn.parallel, "data_parallel", data_parallel)
+    answer_habits(patches, partial(stage.fault, faults.CUDA_CALL), answer(False))
 
 
-def _no_graph(*_: Any, **__: Any) -> None:
-    raise faults.CUDA.error(faults.CUDA.message)
+def _keep_types_apart(patches: Patches) -> None:
+    """To torch's own classes, a tensor that is pretended to be on MPS is a torch.FloatTensor."""
+    for name in (name for name in BY_TENSOR_TYPE if hasattr(torch.cuda, name)):
+        names = {"__module__": "torch", "real": getattr(torch, name)}
+        patches.set(torch, name, _CpuType(name, (), names))
+
+
+class _CpuType(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        real = vars(cls)["real"]
+        return real(*args, **kwargs)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(vars(cls)["real"], name)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, vars(cls)["real"]) and not on_mps(value)
 
 
 def _generator(stage: Stage, device: Any = "cpu") -> torch.Generator:

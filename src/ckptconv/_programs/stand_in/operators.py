@@ -53,7 +53,8 @@ class Operators(internals.DispatchMode):
             kwargs, marks = {**kwargs, "device": torch.device("cpu")}, [MPS]
         if MPS in marks or (call is not None and call.on_mps and not is_settled):
             where: Mark = MPS
-            self._check_kernel(op, args, inputs, call)
+            if self._stage.has_limits:
+                self._check_kernel(op, args, inputs, call)
             if call is not None and marks.count(MPS) < len(marks) and not call.is_judged:
                 self._check_devices(op, args, kwargs, call)
         elif is_settled or not (call or self._state.is_scripted or internals.is_in_backward()):

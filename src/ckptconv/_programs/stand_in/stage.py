@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._tables.findings import BLOCKER, WARNING
 from ..calls import Args, Function, Keywords, tensors_in
-from ..findings import faults, places, probes
+from ..findings import choices, faults, places, probes
 from ..findings.faults import Fault
 from ..findings.ledger import Ledger
 from ..findings.places import Place
@@ -20,7 +20,12 @@ from .unmoved import Unmoved, tensors_of, unmoved_module
 
 
 class Stage:
-    def __init__(self) -> None:
+    """Without `has_limits` it judges nothing, and only keeps track of where each tensor is."""
+
+    def __init__(self, has_limits: bool) -> None:
+        self.has_limits = has_limits
+        self.cuda_made_at: Place | None = None  # the last line that made a torch.device of it
+        self._questions: set[Place] = set()  # the lines that were told that there is CUDA
         self.ledgers: list[Ledger] = []  # a block that is rehearsed inside a rehearsal adds one
         self.heeds_probes = True
         self.unmoved = Unmoved()
@@ -35,22 +40,58 @@ class Stage:
 
     def fault(self, fault: Fault, made: Place | None = None, place: Place | None = None) -> None:
         """It returns, for the program to go on as if corrected, unless the program expects it."""
+        if not self.has_limits:
+            return
         place = place or places.here()
+        if fault is faults.CUDA and self._is_cured_by_a_question(place):
+            self.note("used_mps")
+            self.note("took_the_offer")
+            return
         if self.heeds_probes and probes.is_expected(fault):
             self.report(fault, place, WARNING, made)
             raise fault.error(fault.message)
         if fault.code == "cuda":
             self.note("used_mps")
+            self.note("took_the_offer")
+        if fault is faults.CUDA and not choices.spells_cuda(place):
+            choice = choices.where_cuda_was_chosen(self.cuda_made_at)
+            made = choice.place if choice else None
         self.report(fault, place, BLOCKER, made)
+
+    def is_cuda_available(self, is_a_count: bool = False) -> bool:
+        """A program that knows no other GPU is told yes, to find the faults behind its question."""
+        if places.direct_caller() is not places.Owner.PROGRAM or not self.has_limits:
+            return False
+        place = places.nearest_own()
+        if not is_a_count:
+            self.note("cuda_asked", place)
+        if place in self._questions:
+            return True
+        if choices.hides_the_card() or choices.only_guards(place) or choices.knows_of_mps():
+            return False
+        if not (is_a_count and self._questions):
+            self.report(faults.KNOWS_ONLY_CUDA, place)
+        self._questions.add(place)
+        return True
+
+    def _is_cured_by_a_question(self, place: Place) -> bool:
+        """Whether this use of CUDA would use mps, once those lines had been corrected."""
+        if not self._questions or choices.spells_cuda(place):
+            return place in self._questions
+        choice = choices.where_cuda_was_chosen(self.cuda_made_at)
+        return choice is None or choice.is_conditional
 
     def report(
         self, fault: Fault, place: Place, severity: str = BLOCKER, made: Place | None = None
     ) -> None:
         """For a fault that raises nothing on a Mac, this is all."""
-        for ledger in self.ledgers:
-            ledger.add(fault, place, severity, made)
+        if self.has_limits:
+            for ledger in self.ledgers:
+                ledger.add(fault, place, severity, made)
 
     def stray(self, tensor: Tensor, fault: Fault) -> None:
+        if not self.has_limits:
+            return
         if (known := self.unmoved.fault_of(tensor)) is not None:
             self.fault(known[0], None, known[1])
         elif (found := unmoved_module(tensor)) is None:
@@ -64,7 +105,7 @@ class Stage:
     def missing_kernel(self, name: str) -> None:
         if not self._falls_back:
             self.fault(faults.saying(faults.NO_KERNEL, name))
-        elif name not in self._warned:  # as torch does
+        elif self.has_limits and name not in self._warned:
             self._warned.add(name)
             warnings.warn(f"The operator 'aten::{name}' {faults.FALLBACK_WARNING}.", stacklevel=1)
 

@@ -1,0 +1,43 @@
+"""`.numpy()` on the device gives a copy, so a write to it must arrive some other way, or raise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import calls
+from ..patches import Patches
+
+
+def read_only_copy(func: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    array = func(calls.plain_to(tensor, "cpu"), *args, **kwargs)
+    array.flags.writeable = False
+    if isinstance(array.base, Tensor):
+        array.base.ckptconv_source = tensor  # type: ignore[attr-defined]
+    return array
+
+
+def guard_arrays(patches: Patches) -> None:
+    """torch ignores an array's read-only flag."""
+    patches.wrap(torch, "from_numpy", _share_with_the_source)
+    patches.wrap(torch, "as_tensor", _share_with_the_source)
+
+
+def _share_with_the_source(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    array = args[0] if args else None
+    if type(array) is not np.ndarray or array.flags.writeable:
+        return original(*args, **kwargs)
+    whole: Any = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    source: Tensor | None = getattr(whole.base, "ckptconv_source", None)
+    if source is None or args[1:] or kwargs:
+        return original(*args, **kwargs)
+    if array is whole:
+        return source.detach()
+    with torch.inference_mode():  # whose tensors refuse to be written to afterwards
+        return original(array.copy())

@@ -1,0 +1,102 @@
+"""What a child process can have on Linux with CUDA, and cannot on a Mac."""
+
+from __future__ import annotations
+
+import multiprocessing
+import pickle
+from collections.abc import Callable
+from functools import partial
+from multiprocessing import queues
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from .. import internals, spawning
+from ..findings import faults
+from ..loaded import tensors_inside
+from ..patches import Patches
+from .view import Card
+
+_IN_THE_MAIN_PROCESS = {
+    "num_workers": 0,
+    "persistent_workers": False,
+    "prefetch_factor": None,
+    "timeout": 0,
+}
+
+
+def mind_children(patches: Patches, card: Card) -> None:
+    def start(original: Callable[..., None], process: Any) -> None:
+        """A forked child is sent nothing, and would silently have a copy."""
+        if card.has_shared and _method_of(process) == "fork" and not _is_a_loaders(process):
+            raise RuntimeError(faults.SHARED.message)
+        original(process)
+
+    patches.wrap(DataLoader, "__iter__", partial(_iterate, card))
+    patches.wrap(multiprocessing.process.BaseProcess, "start", start)
+    patches.wrap(queues.Queue, "put", _put)
+    reducers = getattr(*internals.PROCESS_REDUCERS)
+    refusing = {kind: partial(_reduce, reducers[kind]) for kind in internals.PLAIN}
+    patches.set(*internals.PROCESS_REDUCERS, reducers | refusing)
+
+
+def _method_of(process: Any) -> str | None:
+    own: str | None = process._start_method
+    return own or multiprocessing.get_start_method()
+
+
+def _is_a_loaders(process: Any) -> bool:
+    return getattr(process._target, "__module__", "").startswith("torch.utils.data")
+
+
+def _reduce(original: Callable[..., Any], tensor: Tensor) -> Any:
+    if tensor.is_mps:
+        raise RuntimeError(faults.SHARED.message)
+    return original(tensor)
+
+
+def _put(original: Callable[..., None], queue: Any, obj: Any, *args: Any, **kwargs: Any) -> None:
+    """A queue pickles in a thread of its own, where an error would leave the reader waiting."""
+    if any(tensor.is_mps for tensor in tensors_inside(obj)):
+        raise RuntimeError(faults.SHARED.message)
+    original(queue, obj, *args, **kwargs)
+
+
+def _iterate(card: Card, original: Callable[..., Any], loader: DataLoader[Any]) -> Any:
+    if loader.num_workers and not vars(loader).get("ckptconv_is_tried"):
+        vars(loader)["ckptconv_is_tried"] = True
+        context = loader.multiprocessing_context
+        method = context.get_start_method() if context else spawning.default_method()
+        if method != "fork" and (spawning.is_unguarded() or not _reaches_a_worker(loader)):
+            card.note(faults.WORKERS)
+            vars(loader).update(_IN_THE_MAIN_PROCESS)
+    return original(loader)
+
+
+def _reaches_a_worker(loader: DataLoader[Any]) -> bool:
+    try:
+        _Trial(SimpleNamespace(write=len)).dump(
+            (loader.dataset, loader.collate_fn, loader.worker_init_fn)
+        )
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    except RuntimeError:  # a lock or a queue, which pickles only as a child is being started
+        pass
+    return True
+
+
+class _Trial(ForkingPickler):
+    """Pickles as for a child, but passes over the data, and refuses what a child would lack."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.is_mps:
+            raise pickle.PicklingError
+        if isinstance(value, Tensor) or (type(value) is np.ndarray and not value.dtype.hasobject):
+            return int, ()
+        if isinstance(value, type | FunctionType) and not spawning.is_same_in_a_child(value):
+            raise pickle.PicklingError
+        return NotImplemented
