@@ -1,5 +1,6 @@
 """A rehearsal is silent on correct use of real libraries, and their results are the CPU's."""
 
+import json
 import os
 import subprocess
 import sys
@@ -66,3 +67,20 @@ def test_correct_use_is_silent(library, tmp_path):
     plain = subprocess.check_output([sys.executable, "main.py", "cpu"], env=env, text=True)
     got, wanted = ([*map(float, text.splitlines()[-1].split())] for text in (done.stdout, plain))
     assert got and got == pytest.approx(wanted, abs=1e-5)
+
+
+def test_each_mistake_is_one_finding_on_the_programs_line():
+    Path("main.py").write_text("""import torch, bitsandbytes, transformers
+bitsandbytes.nn.Linear4bit(64, 64).to("mps")(torch.ones(1, 64, device="mps"))
+sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+config = transformers.LlamaConfig(vocab_size=20, num_hidden_layers=1, **sizes)
+transformers.LlamaForCausalLM(config).save_pretrained("small")
+load = transformers.AutoModelForCausalLM.from_pretrained
+load("small", device_map="cuda")
+load("small", device_map="mps")(torch.tensor([[1, 2]], device="mps"))
+load("small", attn_implementation="flash_attention_2")
+""")
+    done = run("rehearse", "--report", "r.json", "main.py")
+    findings = json.loads(Path("r.json").read_text())["findings"]
+    places = [(Path(each["file"]).name, each["line"]) for each in findings]
+    assert places == [("main.py", 7), ("main.py", 9)], done.stderr

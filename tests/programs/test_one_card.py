@@ -41,6 +41,10 @@ ON_A_CARD = {
         """,
         "True True False cuda:0 cuda:0",
     ),
+    "a default device alone": (
+        "with torch.device('cuda'):\n    x = torch.ones(1)\nprint(x.is_cuda, torch.ones(1).is_cuda)",
+        "True False",
+    ),
     "a program that chose mps": (
         "torch.cuda.is_available()\nx = torch.ones(1).to('mps')\nprint(x.device, x.is_cuda)",
         "mps:0 False",
@@ -134,6 +138,7 @@ ON_A_CARD = {
     "an extension that cannot be built": (
         """
         import torch.utils.cpp_extension
+        torch.ones(1).cuda()
         try:
             torch.utils.cpp_extension.load("fused", ["absent.cpp", "absent.cu"])
         except RuntimeError as error:

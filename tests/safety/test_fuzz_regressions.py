@@ -107,7 +107,7 @@ def test_a_state_of_five_items_is_not_taken_for_an_old_variable():
 
 @pytest.mark.parametrize("name", ["a\ud800", "a\0"], ids=["surrogate", "nul"])
 def test_a_way_out_can_be_typed_whatever_the_blockers_name(name):
-    save({name: torch.tensor([1e300], dtype=torch.float64), "w": torch.ones(1)}, "in.pt")
+    save({name: torch.ones([1] * 17), "w": torch.ones(1)}, "in.pt")
     (blocker,) = refusal("in.pt").report.findings
     assert "--drop 'a*'" in blocker.help
     assert load(ckptconv.convert("in.pt", drop="a*").output).keys() == {"w"}

@@ -7,6 +7,7 @@ import os
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from .._errors import CheckpointError
 from .._results import Rehearsal
@@ -60,11 +61,14 @@ class Session:
         """The repairs lie on top of the stand-in, as they would on a real device."""
         from .card.install import repairing
         from .stand_in.install import stand_in
+        from .stand_in.shortcut import for_repairs
 
+        beneath = None
         if rehearses or repair_for == "cpu":
-            stack.enter_context(stand_in(self.faults, has_limits=rehearses))
+            stage = stack.enter_context(stand_in(self.faults, has_limits=rehearses))
+            beneath = partial(for_repairs, stage)
         if repair_for is not None:
-            stack.enter_context(repairing(repair_for, self.repairs))
+            stack.enter_context(repairing(repair_for, self.repairs, beneath))
 
     def record_counts(self) -> None:
         self.faults.record_counts()

@@ -13,7 +13,7 @@ import torch
 
 from .. import internals
 from ..cuda_habits import answer_habits
-from ..express import open_express
+from ..express import Shortcut, open_express
 from ..findings import faults
 from ..findings.ledger import Ledger
 from ..findings.places import Owner, direct_caller
@@ -32,8 +32,8 @@ _BUILDER = "torch.utils.cpp_extension"  # which is slow to import
 
 
 @contextmanager
-def repairing(device: str, ledger: Ledger) -> Iterator[None]:
-    """For "cpu", the stand-in must lie beneath."""
+def repairing(device: str, ledger: Ledger, beneath: Shortcut | None = None) -> Iterator[None]:
+    """`beneath` is the stand-in's, if that lies beneath, as it must for "cpu"."""
     card = Card(ledger)
     with Patches() as patches:
         patches.enter_context(internals.without_compiling())
@@ -48,8 +48,8 @@ def repairing(device: str, ledger: Ledger) -> Iterator[None]:
         _redirect_random_numbers(patches, card)
         _note_fallbacks(patches, card)
         _refuse_to_build_for_cuda(patches)
-        open_express(patches, has_lower_half=False)
-        patches.in_every_thread(lambda: RepairedCalls(card))
+        open_express(patches, modes=2 if beneath else 1, has_lower_half=beneath is not None)
+        patches.in_every_thread(lambda: RepairedCalls(card, beneath))
         yield
 
 

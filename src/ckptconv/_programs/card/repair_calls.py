@@ -37,18 +37,21 @@ _ON_THE_CARD: dict[Function, Any] = {  # what a tensor on the device tells the p
 
 
 class RepairedCalls(express.Mode):
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, beneath: express.Shortcut | None) -> None:
         self._card = card
+        self._beneath = beneath
         self._note = card.note
 
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
         if func in calls.COMMON and not torch.is_autocast_enabled():
+            if self._beneath and (result := self._beneath(func, args, kwargs)) is not None:
+                return result
             values = (*args, *kwargs.values()) if kwargs else args
             if _needs_nothing(values):
                 return func(*args, **kwargs) if kwargs else func(*args)
-        if func in _ON_THE_CARD and args[0].is_mps and self._card.is_seen_by(sys._getframe(1)):
+        if func in _ON_THE_CARD and args[0].is_mps and self._card.is_seen_by(_asker()):
             return _ON_THE_CARD[func]
         if type(func) is MethodWrapperType:  # such as .device
             return func(*args)
@@ -56,7 +59,7 @@ class RepairedCalls(express.Mode):
         if func in calls.PASSIVE:
             return func(*args, **kwargs)
         if func is torch.device or (func is Tensor.type and not args[1:] and not kwargs):
-            return self._as_seen_by(sys._getframe(1), func, args, kwargs)
+            return self._as_seen_by(_asker(), func, args, kwargs)
         if (handler := _HANDLERS.get(func)) is not None:
             return handler(self, func, args, kwargs)
         if (device := calls.named_device(func, kwargs)) is not None:
@@ -260,6 +263,14 @@ class RepairedCalls(express.Mode):
             return func(*args, **kwargs)
         self._note(faults.NUMPY)
         return read_only_copy(func, *args, **kwargs)
+
+
+def _asker() -> FrameType:
+    """Who made the call that a mode was handed. Other modes may lie between."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
 
 
 def _needs_nothing(values: Args) -> bool:

@@ -135,7 +135,8 @@ class CardDevice(str):
     __deepcopy__ = __copy__
 
     def __enter__(self) -> CardDevice:
-        self.real.__enter__()
+        default = _device("cuda") if self.is_asked_for else self.real  # so that its use is noted
+        default.__enter__()
         return self
 
     def __exit__(self, *details: Any) -> None:

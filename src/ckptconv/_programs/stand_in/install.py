@@ -97,7 +97,7 @@ def _install(patches: Patches, stage: Stage) -> None:
     # Checkpointing notes a device where the pretence is off, and compares it where it is on.
     checks = getattr(*internals.CHECKPOINT_CHECKS) | {"default": lambda t: (t.shape, t.dtype)}
     patches.set(*internals.CHECKPOINT_CHECKS, checks)
-    open_express(patches, has_lower_half=True)
+    open_express(patches, modes=1, has_lower_half=True)
     patches.in_every_thread(modes)
 
 

@@ -11,8 +11,16 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 
 from ..calls import COMMON_FACTORIES, NOT_TENSORS, Args, Function, Keywords, tensors_in
-from ..internals import PLAIN, dispatch_modes, is_autocasting, without_dispatch
+from ..internals import (
+    PLAIN,
+    dispatch_modes,
+    function_modes,
+    is_autocasting,
+    without_dispatch,
+    without_functions,
+)
 from .marks import MPS, mark
+from .stage import Stage
 
 
 def view(func: Function, args: Args, kwargs: Keywords) -> Any:
@@ -38,6 +46,14 @@ def compute(func: Function, args: Args, kwargs: Keywords | None) -> Any:
         for tensor in tensors_in([result]):
             mark(tensor, MPS)
     return result
+
+
+def for_repairs(stage: Stage, func: Function, args: Args, kwargs: Keywords | None) -> Any:
+    """As `compute`, and past the upper half too, which has nothing to judge without limits."""
+    if stage.has_limits or stage.randomness.is_watched or function_modes() != 1:
+        return None
+    with without_functions():
+        return compute(func, args, kwargs)
 
 
 def make(func: Function, args: Args, kwargs: Keywords) -> Tensor | None:
