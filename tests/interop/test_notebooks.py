@@ -36,13 +36,19 @@ def test_ipythons_own_syntax_is_run_and_places_keep_their_lines():
     assert (first["cell"], first["line"]) == (2, 3)
 
 
+def test_an_error_inside_a_magic_ends_the_run():
+    path = notebook("%%capture\n1 / 0", "print('went on')")
+    done = run("run", path, env=os.environ | {"IPYTHONDIR": os.getcwd()})
+    assert (done.returncode, done.stdout) == (1, "") and "ZeroDivisionError" in done.stderr
+
+
 def test_one_line_repairs_the_later_cells():
     printed = in_ipython(
         "import ckptconv; made = ckptconv.repair('cpu')",
         "import torch\nx = torch.ones(1).cuda()",
-        "print(torch.cuda.is_available(), x.device, made.repairs[0].line)",
+        "%%time\nprint(torch.cuda.is_available(), x.device, made.repairs[0].line)",
     )
-    assert printed == "True cuda:0 2\n"
+    assert printed.startswith("True cuda:0 2\n")
 
 
 def test_a_block_of_a_cell_is_rehearsed():

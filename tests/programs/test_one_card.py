@@ -101,6 +101,22 @@ ON_A_CARD = {
         """,
         "True 360000.0 torch.float16 True torch.float32 False",
     ),
+    "a function that wants float32 under autocast": (
+        """
+        class Square(torch.autograd.Function):
+            @staticmethod
+            @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+            def forward(ctx, t): return t * t
+        with torch.autocast("cuda"):
+            print(Square.apply(torch.tensor([300.0]).cuda().half()).item())
+        """,
+        "90000.0",
+    ),
+    "a device that may be a string": (
+        "d = torch.device('cuda')\ntorch.ones(1).to(d)\n"
+        "print(d.startswith('cuda') if isinstance(d, str) else d.type == 'cuda')",
+        "True",
+    ),
     "GradScaler": (
         """
         w = nn.Parameter(torch.ones(1).cuda())
@@ -264,6 +280,31 @@ def test_children_see_the_card_and_join_the_report():
     assert done.stdout == "cuda:0\ncuda:0\ntensor([2])\n[3]\n", done.stderr
     found = [(Path(r["file"]).name, r["code"]) for r in report["repairs"]]
     assert found == [("child.py", "cuda"), ("main.py", "cuda"), *[("main.py", "child-process")] * 2]
+
+
+def test_a_loaders_workers_see_what_the_program_has_set():
+    script("size = 1\nfixed = 5\nclass Config:\n    size = 1", "settings.py")
+    main = script("""
+        import settings, torch
+        from torch.utils.data import DataLoader, get_worker_info
+        class OfModule(list):
+            def __getitem__(self, at): return settings.size
+        class OfClass(list):
+            def __getitem__(self, at): return settings.Config.size
+        class Fixed(list):
+            def __getitem__(self, at): return settings.fixed + (get_worker_info() is not None)
+        if __name__ == "__main__":
+            settings.size, settings.Config.size = 10, 20
+            for kind in OfModule, OfClass, Fixed:
+                print(*DataLoader(kind([0]), num_workers=1))
+            prepare = lambda _: get_worker_info().dataset.append(2)
+            print(*DataLoader([1], 2, num_workers=1, worker_init_fn=prepare))
+            with torch.autocast("cuda", enabled=torch.cuda.is_available()):
+                torch.ones(1).cuda()
+    """)
+    done, _ = reported("rehearse", "--repair", main)
+    assert done.stdout == "tensor([10])\ntensor([20])\ntensor([6])\ntensor([1, 2])\n", done.stderr
+    assert "Under autocast" in done.stderr
 
 
 def test_rehearse_goes_past_a_question_for_cuda_and_groups_what_one_edit_cures():

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib.resources import files
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
@@ -15,6 +15,7 @@ from torch._subclasses import fake_tensor
 from torch.distributed.utils import _recursive_to
 from torch.jit import _script, _serialization, _trace
 from torch.utils import _device, _python_dispatch, checkpoint
+from torch.utils.data._utils import worker
 
 _C: Any = torch._C
 without_functions = _C.DisableTorchFunction
@@ -49,6 +50,7 @@ REENTRANT_CHECKPOINT = checkpoint.CheckpointFunction, "forward"
 _GENERATORS = [f"_checkpoint_without_reentrant_generator{end}" for end in ("_impl", "")]
 PLAIN_CHECKPOINT = checkpoint, next(name for name in _GENERATORS if hasattr(checkpoint, name))
 DISTRIBUTED = torch.distributed, getattr(torch.distributed, "distributed_c10d", None)
+AUTOCAST_INPUTS = torch.amp.autocast_mode, "_cast"  # for custom_fwd
 AUTOCAST_SWITCH = "_enabled"  # the attribute of torch.autocast
 PROCESS_REDUCERS = ForkingPickler, "_extra_reducers"
 SHARING = "_share_fd_cpu_", "_share_filename_cpu_"  # the methods of a storage that send it
@@ -193,6 +195,20 @@ def is_in_backward() -> bool:
 def moved_to(inputs: Any, device: torch.device) -> Any:
     """With each tensor in it on that device, as DistributedDataParallel moves its inputs."""
     return _recursive_to(inputs, device, False)[0]
+
+
+@contextmanager
+def as_the_only_worker(dataset: Any) -> Iterator[None]:
+    """get_worker_info() answers as it does in a loader's worker."""
+    threads = torch.get_num_threads()
+    worker._worker_info = worker.WorkerInfo(
+        id=0, num_workers=1, seed=torch.initial_seed(), dataset=dataset
+    )
+    try:
+        yield
+    finally:
+        worker._worker_info = None
+        torch.set_num_threads(threads)
 
 
 def default_device() -> torch.device | None:

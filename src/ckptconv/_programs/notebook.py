@@ -18,12 +18,14 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._errors import ReadError
 
 # These change only what a notebook shows, so IPython is not needed for them.
-_FOR_DISPLAY = re.compile(r"^%(matplotlib|config|(re)?load_ext autoreload|autoreload)\b.*", re.M)
+_FOR_DISPLAY = re.compile(
+    r"^%(matplotlib|config|(re)?load_ext autoreload|autoreload)\b.*|^%%time *$|^%time +", re.M
+)
 _FLAGS = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
 
@@ -72,12 +74,20 @@ def _ipython(main: ModuleType) -> Callable[[str], str]:
     from IPython.core.interactiveshell import InteractiveShell
 
     shell = InteractiveShell.instance(user_module=main, user_ns=vars(main))
+    vars(shell)["run_cell"] = partial(_run_or_raise, shell.run_cell)
 
     def translate(code: str) -> str:
         blank = re.match(r"([ \t]*\n)*", code)
         return "\n" * (blank[0].count("\n") if blank else 0) + str(shell.transform_cell(code))
 
     return translate
+
+
+def _run_or_raise(run_cell: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For a magic such as %%capture, which would hide the error and go on."""
+    result = run_cell(*args, **kwargs)
+    result.raise_error()
+    return result
 
 
 def run_cells(path: str) -> None:

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from .. import internals, spawning
 from ..findings import faults
 from ..loaded import tensors_inside
 from ..patches import Patches
+from .late_state import reads_late_state
 from .view import Card
 
 _IN_THE_MAIN_PROCESS = {
@@ -74,7 +75,15 @@ def _iterate(card: Card, original: Callable[..., Any], loader: DataLoader[Any]) 
         if method != "fork" and (spawning.is_unguarded() or not _reaches_a_worker(loader)):
             card.note(faults.WORKERS)
             vars(loader).update(_IN_THE_MAIN_PROCESS)
+            _prepare_as_a_worker(loader)
     return original(loader)
+
+
+def _prepare_as_a_worker(loader: DataLoader[Any]) -> None:
+    """An iterable dataset is left alone: the function would give it one worker's share."""
+    if loader.worker_init_fn is not None and not isinstance(loader.dataset, IterableDataset):
+        with internals.as_the_only_worker(loader.dataset):
+            loader.worker_init_fn(0)
 
 
 def _reaches_a_worker(loader: DataLoader[Any]) -> bool:
@@ -97,6 +106,8 @@ class _Trial(ForkingPickler):
             raise pickle.PicklingError
         if isinstance(value, Tensor) or (type(value) is np.ndarray and not value.dtype.hasobject):
             return int, ()
-        if isinstance(value, type | FunctionType) and not spawning.is_same_in_a_child(value):
+        if isinstance(value, type | FunctionType) and (
+            not spawning.is_same_in_a_child(value) or reads_late_state(value)
+        ):
             raise pickle.PicklingError
         return NotImplemented

@@ -51,6 +51,10 @@ def mix_precision(patches: Patches, card: Card) -> None:
         if device == "cuda" and scaler.is_enabled():
             card.note(faults.SCALER)
 
+    def cast_inputs(original: Callable[..., Any], value: Any, device_type: str, dtype: Any) -> Any:
+        return original(value, "mps" if device_type == "cuda" else device_type, dtype)
+
+    patches.wrap(*internals.AUTOCAST_INPUTS, cast_inputs)
     patches.wrap(torch.autocast, "__init__", start_autocast)
     patches.wrap(torch.amp.GradScaler, "__init__", start_scaler)
 

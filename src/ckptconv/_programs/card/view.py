@@ -111,6 +111,18 @@ class CardDevice(str):
     def __format__(self, spec: str) -> str:
         return format(self._spelled(sys._getframe(1)), spec)
 
+    def __contains__(self, part: Any) -> bool:  # the program may have taken it for a string
+        return part in self._spelled(sys._getframe(1))
+
+    def startswith(self, *args: Any) -> bool:
+        return self._spelled(sys._getframe(1)).startswith(*args)
+
+    def split(self, *args: Any, **kwargs: Any) -> list[str]:
+        return self._spelled(sys._getframe(1)).split(*args, **kwargs)
+
+    def lower(self) -> str:
+        return self._spelled(sys._getframe(1))
+
     def __repr__(self) -> str:
         index = vars(self)["index"]
         return "device(type='cuda'" + (")" if index is None else f", index={index})")

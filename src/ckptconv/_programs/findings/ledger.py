@@ -19,6 +19,8 @@ _MADE = "The CPU tensor was made at", "Another was made at"  # the first, and la
 _CHOSEN = "The device was chosen at", "It was also chosen at"
 _CALLED = "Your code led here from", "It also led here from"
 _CAUGHT = "The program catches that error."
+# These repairs are told even where their line has had another of the same code.
+_CHANGE_NUMBERS = faults.AUTOCAST, faults.FOREIGN_RANDOM_STATE, faults.FLOAT64
 _NAMES_CUDA = re.compile(r"""\.cuda\(|["']cuda""")
 _LOADERS = {"load": "f", "load_file": "filename"}  # of torch and safetensors, and their file
 
@@ -65,6 +67,8 @@ class Ledger:
             before = entry.message
             if severity == BLOCKER and entry.severity == WARNING:  # this time nothing catches it
                 entry.severity, entry.message = BLOCKER, entry.message.replace(f" {_CAUGHT}", "")
+            if severity == NOTE and fault in _CHANGE_NUMBERS and fault.repair not in entry.message:
+                _extend(entry, fault.repair)
             entry.count += 1
             self._name_other_line(entry, _CHOSEN if fault.code == "cuda" else _MADE, made)
             if made and made.file and entry.count == 1:

@@ -54,9 +54,7 @@ def is_installed(file: str) -> bool:
 @functools.cache
 def owner_of_file(file: str, module: str) -> Owner:
     package = module.partition(".")[0]
-    if package in _HIDDEN_PACKAGES or file.startswith(
-        ("<frozen", "<eval_with_key", "<timed", "<magic")
-    ):
+    if package in _HIDDEN_PACKAGES or file.startswith(("<frozen", "<eval_with_key")):
         return Owner.TORCH
     if file == "<string>" and _STARTERS.search(" ".join(sys.orig_argv)):
         return Owner.TORCH
@@ -90,6 +88,12 @@ def outside_torch() -> FrameType | None:
 
 
 def place_of(frame: FrameType | None) -> Place:
+    """What IPython's %time runs has no file, so its place is the cell that has it."""
+    if frame and frame.f_code.co_filename.startswith(("<timed", "<magic")):
+        frame = frame.f_back
+        while frame and owner_of(frame) is not Owner.PROGRAM:
+            frame = frame.f_back
+        return place_of(frame)
     return Place(frame.f_code.co_filename, frame.f_lineno or 0) if frame else Place("", 0)
 
 
