@@ -40,6 +40,7 @@ def test_an_error_inside_a_magic_ends_the_run():
     path = notebook("%%capture\n1 / 0", "print('went on')")
     done = run("run", path, env=os.environ | {"IPYTHONDIR": os.getcwd()})
     assert (done.returncode, done.stdout) == (1, "") and "ZeroDivisionError" in done.stderr
+    assert "fault in ckptconv" not in done.stderr
 
 
 def test_one_line_repairs_the_later_cells():

@@ -112,6 +112,22 @@ ON_A_CARD = {
         """,
         "90000.0",
     ),
+    "a half tensor that is scaled in place": (
+        """
+        with torch.autocast("cuda"):
+            small = torch.tensor([2.0**-10]).cuda().half()
+            small *= torch.tensor([2.0**17]).cuda()
+        print(small.item())
+        """,
+        "128.0",
+    ),
+    "cuDNN, and a packed sequence": (
+        """
+        packed = nn.utils.rnn.pack_padded_sequence(torch.ones(2, 1, 1).cuda(), [2])
+        print(packed.is_cuda, torch.backends.cudnn.is_available(), torch.backends.cudnn.version() > 7000)
+        """,
+        "True True True",
+    ),
     "a device that may be a string": (
         "d = torch.device('cuda')\ntorch.ones(1).to(d)\n"
         "print(d.startswith('cuda') if isinstance(d, str) else d.type == 'cuda')",
@@ -174,6 +190,7 @@ ON_A_CARD = {
             total, gathered = net.module[0].bias.grad.double(), [torch.zeros(1).cuda()]
             dist.all_reduce(total, async_op=True).wait()
             dist.all_gather(gathered, total.float())
+            dist.all_gather_into_tensor(gathered[0].view(1, 1), total.float())
             dist.broadcast(total, 0), dist.barrier(device_ids=[0])
             print(gathered[0].item(), dist.get_backend(), next(iter(copy.deepcopy(net).state_dict())))
         finally:
@@ -328,6 +345,25 @@ def test_rehearse_goes_past_a_question_for_cuda_and_groups_what_one_edit_cures()
         ("cuda", 10, "main.py:8"),
     ]
     assert done.stderr.count("blocker[cuda]") == 1 and "chosen at main.py:8" in done.stderr
+
+
+def test_a_child_that_is_forked_cannot_use_the_device():
+    main = script("""
+        import multiprocessing, torch
+        x = torch.ones(1).to("mps")
+        for work in (lambda: torch.ones(x.shape) + 1), (
+            lambda: x + 1
+        ):
+            child = multiprocessing.get_context("fork").Process(target=work)
+            child.start(), child.join()
+    """)
+    _, report = reported("rehearse", main)
+    assert [(f["code"], f["line"]) for f in report["findings"]] == [("child-process", 5)]
+
+
+def test_like_repairs_are_listed_together():
+    done = run("run", script("import torch\ntorch.ones(1).cuda()\ntorch.ones(2).cuda()"))
+    assert done.stderr.count("repaired[") == 1 and "main.py:3: torch.ones(2)" in done.stderr
 
 
 def notebook(*cells):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from .._programs.devices import Choice
 from .._programs.findings.failures import Failure
@@ -53,25 +53,31 @@ def _repairs(outcome: Outcome) -> str:
 
 
 def _entries(outcome: Outcome) -> Iterator[Line]:
-    for repair in outcome.result.repairs:
-        yield from _entry(repair, "repaired")
-    for first, *others in _by_cause(outcome.result.findings):
+    for first, *others in _grouped(outcome.result.repairs, lambda each: (each.message, each.help)):
+        yield from _entry(first, "repaired")
+        yield from _listed("The same was done at", others)
+    for first, *others in _grouped(outcome.result.findings, lambda each: each.cause or id(each)):
         yield from _entry(first, first.severity)
-        if others:
-            yield Line(f"  An edit at {first.cause} would cure {count(len(others), 'more line')}:")
-        for other in others:
-            yield Line(f"    {_place_of(other)}: {other.source}", wrap=None)
+        yield from _listed(f"An edit at {first.cause} would cure", others)
     if outcome.failure is not None and outcome.code not in STOPPED:
         yield from _failure(outcome.failure)
     yield Line()
 
 
-def _by_cause(findings: list[ProgramFinding]) -> Iterable[list[ProgramFinding]]:
+def _grouped(
+    entries: list[ProgramFinding], shared: Callable[[ProgramFinding], object]
+) -> Iterable[list[ProgramFinding]]:
     groups: dict[object, list[ProgramFinding]] = {}
-    for finding in findings:
-        key = finding.code, finding.severity, finding.cause or id(finding)
-        groups.setdefault(key, []).append(finding)
+    for entry in entries:
+        groups.setdefault((entry.code, entry.severity, shared(entry)), []).append(entry)
     return groups.values()
+
+
+def _listed(lead: str, others: list[ProgramFinding]) -> Iterator[Line]:
+    if others:
+        yield Line(f"  {lead} {count(len(others), 'more line')}:")
+    for other in others:
+        yield Line(f"    {_place_of(other)}: {other.source}", wrap=None)
 
 
 def _place_of(entry: ProgramFinding) -> str:

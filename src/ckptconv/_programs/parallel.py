@@ -64,6 +64,7 @@ def _settings(device_ids: Any = None, *_: Any, **given: Any) -> dict[str, Any]:
         "device_ids": [0] if device_ids else None,
         "output_device": 0 if device_ids else None,
         "device": _DEVICE,
+        "device_type": _DEVICE.type,
         "process_group": given.get("process_group") or torch.distributed.group.WORLD,
         "require_backward_grad_sync": True,
         "require_forward_param_sync": True,

@@ -22,11 +22,14 @@ from ..parallel import stand_alone, with_inputs_moved
 from ..patches import Patches
 from .view import CARD, MPS, Card
 
+_IN_ANY_SHAPE = (  # for NCCL. gloo wants one of the two that are allowed
+    *("all_gather_into_tensor", "all_gather_single"),
+    *("reduce_scatter_tensor", "reduce_scatter_single"),
+)
 _COLLECTIVES = (
     *("all_reduce", "all_reduce_coalesced", "reduce", "broadcast", "gather", "scatter"),
-    *("all_gather", "all_gather_into_tensor", "all_gather_single", "all_gather_coalesced"),
-    *("reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
-    *("all_to_all", "all_to_all_single"),
+    *("all_gather", "all_gather_coalesced", "reduce_scatter", "all_to_all", "all_to_all_single"),
+    *_IN_ANY_SHAPE,
 )
 
 
@@ -85,6 +88,9 @@ def _on_the_cpu(card: Card, original: Callable[..., Any], *args: Any, **kwargs: 
         card.note(faults.COLLECTIVE)
     copies = {id(tensor): calls.plain_to(tensor.detach(), "cpu").contiguous() for tensor in moved}
 
+    if original.__name__ in _IN_ANY_SHAPE:
+        copies = {key: copy.view(-1) for key, copy in copies.items()}
+
     def copy_of(tensor: Tensor) -> Tensor:
         return copies.get(id(tensor), tensor)
 
@@ -94,7 +100,7 @@ def _on_the_cpu(card: Card, original: Callable[..., Any], *args: Any, **kwargs: 
     if moved and work is not None:
         work.wait()
     for tensor in moved:
-        tensor.data.copy_(copy_of(tensor))
+        tensor.data.copy_(copy_of(tensor).view(tensor.shape))
     return work
 
 
@@ -112,7 +118,7 @@ def _normalize(card: Card, original: Callable[..., Tensor], norm: Any, input: Te
     if not (input.is_mps and norm.training and distributed.is_initialized()):
         return original(norm, input)
     _refuse_several(_processes())
-    card.note(faults.SYNC_BATCH_NORM)
+    card.note(faults.SYNC_BATCH_NORM, places.nearest_own())
     func = torch.nn.BatchNorm1d.forward
     return func(norm, input)
 

@@ -26,6 +26,11 @@ _ALWAYS_WIDE = {
     *("reciprocal", "__rdiv__", "norm", "linalg_vector_norm", "cdist", "dist", "cosine_similarity"),
     *("layer_norm", "group_norm", "rms_norm", "kl_div", "binary_cross_entropy_with_logits"),
 }
+# These write to a half tensor, and compute in float32 by themselves if an operand is.
+_PROMOTING = {
+    *("add_", "sub_", "mul_", "div_", "addcmul_", "addcdiv_"),
+    *("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__"),
+}
 
 
 def mix_precision(patches: Patches, card: Card) -> None:
@@ -39,7 +44,7 @@ def mix_precision(patches: Patches, card: Card) -> None:
     ) -> None:
         is_for_the_card = device_type == "cuda" and not card.is_hidden
         original(context, device_type, dtype, enabled and not is_for_the_card, cache_enabled)
-        if is_for_the_card and enabled:
+        if is_for_the_card and enabled and dtype is not torch.float32:
             card.note(faults.AUTOCAST)
             setattr(context, internals.AUTOCAST_SWITCH, True)
 
@@ -62,6 +67,8 @@ def mix_precision(patches: Patches, card: Card) -> None:
 def common_dtype(name: str, given: list[Tensor], written: list[Tensor]) -> torch.dtype | None:
     """What a call's operands must be cast to, under autocast. None if they may stay."""
     dtypes = {tensor.dtype for tensor in given if tensor.dtype in _CAST and not tensor.is_cpu}
+    if name in _PROMOTING:
+        return None
     if written:
         own = {tensor.dtype for tensor in written if tensor.dtype in _CAST}
         return own.pop() if len(own) == 1 and len(dtypes) > 1 else None

@@ -20,7 +20,7 @@ from ..patches import Patches
 
 MPS = torch.device("mps")
 _device = torch.device
-_CUDA_VERSION = "12.4"
+_CUDA_VERSION, _CUDNN_VERSION = "12.4", 90100
 
 
 class Card:
@@ -71,11 +71,14 @@ class Card:
         if not self.is_shown:
             return False
         frame: FrameType | None = asker
-        while (
-            frame and places.owner_of(frame) is Owner.LIBRARY and frame.f_code.co_name == "device"
-        ):
+        while frame and _only_passes_on(frame):
             frame = frame.f_back
         return frame is not None and places.owner_of(frame) is Owner.PROGRAM
+
+
+def _only_passes_on(frame: FrameType) -> bool:
+    is_property = frame.f_code.co_name in ("device", "is_cuda")
+    return is_property and places.owner_of(frame) is not Owner.PROGRAM
 
 
 class CardDevice(str):
@@ -187,6 +190,9 @@ def offer_cuda(patches: Patches, card: Card) -> None:
     patches.set(torch.cuda, "is_available", is_available)
     patches.set(torch.cuda, "device_count", lambda: int(card.is_offered()))
     patches.wrap(torch.cuda, "is_bf16_supported", for_the_program(True))
+    patches.wrap(torch.backends.cuda, "is_built", for_the_program(True))
+    patches.wrap(torch.backends.cudnn, "is_available", for_the_program(True))
+    patches.wrap(torch.backends.cudnn, "version", for_the_program(_CUDNN_VERSION))
     patches.wrap(torch.distributed, "is_nccl_available", for_the_program(True))
     patches.callback(setattr, torch.version, "__class__", type(torch.version))
     torch.version.__class__ = Version

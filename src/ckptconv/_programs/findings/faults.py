@@ -237,6 +237,10 @@ SHARED = SENT._replace(
     message="This would share GPU memory with another process, which MPS cannot do.",
     help="Keep what is shared on the CPU, or use one process.",
 )
+FORKED = UNGUARDED._replace(
+    message="A child that is forked after its parent has used MPS cannot use MPS.",
+    help='Start it with multiprocessing.get_context("spawn"), or keep its work on the CPU.',
+)
 WORKERS = UNGUARDED._replace(
     help='Use `if __name__ == "__main__":`, and a dataset that can be pickled and needs none of '
     "the script's later globals.",

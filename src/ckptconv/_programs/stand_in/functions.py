@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import partial
 from types import MethodWrapperType
@@ -33,6 +34,8 @@ class Functions(express.Mode):
     def __torch_function__(
         self, func: Function, types: Any, args: Args = (), kwargs: Any = None
     ) -> Any:
+        if self._stage.forked_from is not None:
+            self._check_fork(func, args)
         is_quick = func in calls.COMMON and not self._stage.randomness.is_watched
         if is_quick and (result := shortcut.compute(func, args, kwargs)) is not None:
             if is_odd(result) and self._stage.ledgers:
@@ -57,6 +60,16 @@ class Functions(express.Mode):
         if (device := calls.named_device(func, kwargs)) is not None:
             return self._make(func, args, kwargs, device)
         return self.run(Call(func, args, kwargs))
+
+    def _check_fork(self, func: Function, args: Args) -> None:
+        computes = func not in calls.PASSIVE and type(func) is not MethodWrapperType
+        if (
+            computes
+            and self._stage.forked_from != os.getpid()
+            and any(map(on_mps, tensors_in(args)))
+        ):
+            self._stage.forked_from = None  # one finding is enough
+            self._stage.fault(faults.FORKED)
 
     def run(self, call: Call) -> Any:
         state = self._state

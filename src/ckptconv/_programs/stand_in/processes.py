@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import multiprocessing
+import os
 import pickle
 from collections.abc import Callable
-from multiprocessing import context, queues
+from multiprocessing import context, popen_fork, queues
 from typing import Any
 
 import torch
@@ -28,12 +28,21 @@ def rehearse_processes(patches: Patches, stage: Stage) -> None:
             stage.fault(faults.UNGUARDED, place=places.nearest_own())
         elif spawning.is_unguarded():
             stage.fault(faults.UNGUARDED, place=places.nearest_own())
-            return _fork(process)
+            return popen_fork.Popen(process)
         try:
             return original(process)
         except _CANNOT_PICKLE as error:
             stage.fault(faults.saying(faults.UNPICKLABLE, error), place=places.nearest_own())
-        return _fork(process)
+        return popen_fork.Popen(process)
+
+    def fork(original: Callable[..., Any], process: Any) -> Any:
+        """The child does all its work inside this call."""
+        if any(ledger.facts.used_mps for ledger in stage.ledgers):
+            stage.forked_from = os.getpid()
+        try:
+            return original(process)
+        finally:
+            stage.forked_from = None
 
     def share(original: Callable[..., Any], storage: Any, *args: Any, **kwargs: Any) -> Any:
         if mark_of_storage(storage) is MPS and not getattr(storage, "ckptconv_shared", False):
@@ -41,13 +50,10 @@ def rehearse_processes(patches: Patches, stage: Stage) -> None:
         return original(storage, *args, **kwargs)
 
     patches.wrap_static(context.SpawnProcess, "_Popen", spawn)
+    patches.wrap_static(context.ForkProcess, "_Popen", fork)
     patches.wrap(queues.Queue, "put", _note_sender)
     for name in internals.SHARING:
         patches.wrap(torch.UntypedStorage, name, share)
-
-
-def _fork(process: Any) -> Any:
-    return multiprocessing.get_context("fork").Process._Popen(process)
 
 
 def _note_sender(

@@ -27,6 +27,7 @@ class Stage:
         self.cuda_made_at: Place | None = None  # the last line that made a torch.device of it
         self._questions: set[Place] = set()  # the lines that were told that there is CUDA
         self.ledgers: list[Ledger] = []  # a block that is rehearsed inside a rehearsal adds one
+        self.forked_from: int | None = None  # the process that used MPS, and then forked
         self.heeds_probes = True
         self.unmoved = Unmoved()
         self.randomness = Randomness(partial(self.report, faults.CHECKPOINT_RANDOM))
