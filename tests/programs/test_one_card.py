@@ -79,12 +79,15 @@ ON_A_CARD = {
         """
         x = torch.zeros(2).cuda()
         torch.from_numpy(x.numpy()).add_(1)
+        torch.as_tensor(x.numpy(), dtype=torch.float32).add_(1)
+        torch.asarray(x.numpy()).add_(1)
+        torch.asarray(x.numpy(), copy=True).add_(1)
         try:
             torch.from_numpy(x.numpy()[1:]).add_(1)
         except RuntimeError:
             print(x.tolist())
         """,
-        "[1.0, 1.0]",
+        "[3.0, 3.0]",
     ),
     "autocast": (
         """
@@ -127,6 +130,13 @@ ON_A_CARD = {
         print(packed.is_cuda, torch.backends.cudnn.is_available(), torch.backends.cudnn.version() > 7000)
         """,
         "True True True",
+    ),
+    "the accelerator, and a sparse tensor": (
+        """
+        device = torch.accelerator.current_accelerator()
+        print(device.type, torch.eye(2).to(device).to_sparse().t().device)
+        """,
+        "cuda cuda:0",
     ),
     "a device that may be a string": (
         "d = torch.device('cuda')\ntorch.ones(1).to(d)\n"
@@ -322,6 +332,35 @@ def test_a_loaders_workers_see_what_the_program_has_set():
     done, _ = reported("rehearse", "--repair", main)
     assert done.stdout == "tensor([10])\ntensor([20])\ntensor([6])\ntensor([1, 2])\n", done.stderr
     assert "Under autocast" in done.stderr
+
+
+def test_a_child_has_the_settings_that_it_would_have_on_linux():
+    script("size = 1\ntable = {'a': 1}\nclass Config:\n    size = 1", "settings.py")
+    main = script("""
+        import multiprocessing
+        model, is_loaded = None, False
+        def load():
+            global model, is_loaded
+            if not is_loaded:
+                model, is_loaded = object(), True
+            return model is not None
+        def work():
+            import settings
+            return settings.size, settings.table["a"], settings.Config.size, late, load()
+        def plain():
+            import settings
+            return settings.size
+        if __name__ == "__main__":
+            import settings, torch
+            settings.size, settings.table["a"], settings.Config.size, late = 2, 3, 4, 5
+            load()
+            with multiprocessing.Pool(1) as pool:
+                print(*pool.apply(work))
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(pool.apply(plain))
+    """)
+    done = run("rehearse", "--repair", main)
+    assert done.stdout == "2 3 4 5 True\n1\n", done.stderr
 
 
 def test_rehearse_goes_past_a_question_for_cuda_and_groups_what_one_edit_cures():

@@ -23,8 +23,8 @@ def read_only_copy(func: Callable[..., Any], tensor: Tensor, *args: Any, **kwarg
 
 def guard_arrays(patches: Patches) -> None:
     """torch ignores an array's read-only flag."""
-    patches.wrap(torch, "from_numpy", _share_with_the_source)
-    patches.wrap(torch, "as_tensor", _share_with_the_source)
+    for name in ("from_numpy", "as_tensor", "asarray"):
+        patches.wrap(torch, name, _share_with_the_source)
 
 
 def _share_with_the_source(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -35,8 +35,12 @@ def _share_with_the_source(original: Callable[..., Tensor], *args: Any, **kwargs
     while isinstance(whole.base, np.ndarray):
         whole = whole.base
     source: Tensor | None = getattr(whole.base, "ckptconv_source", None)
-    if source is None or args[1:] or kwargs:
+    if source is None:
         return original(*args, **kwargs)
+    if args[1:] or kwargs:
+        made = original(trial := array.copy(), *args[1:], **kwargs)
+        if not made.is_cpu or made.data_ptr() != trial.ctypes.data:  # a copy was asked for
+            return made
     if array is whole:
         return source.detach()
     with torch.inference_mode():  # whose tensors refuse to be written to afterwards

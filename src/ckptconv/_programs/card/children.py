@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Callable
 from functools import partial
 from multiprocessing import queues
+from multiprocessing.context import BaseContext, SpawnProcess
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -20,6 +21,7 @@ from ..findings import faults
 from ..loaded import tensors_inside
 from ..patches import Patches
 from .late_state import reads_late_state
+from .settings import Settings
 from .view import Card
 
 _IN_THE_MAIN_PROCESS = {
@@ -40,9 +42,27 @@ def mind_children(patches: Patches, card: Card) -> None:
     patches.wrap(DataLoader, "__iter__", partial(_iterate, card))
     patches.wrap(multiprocessing.process.BaseProcess, "start", start)
     patches.wrap(queues.Queue, "put", _put)
+    _pass_settings_on(patches)
     reducers = getattr(*internals.PROCESS_REDUCERS)
     refusing = {kind: partial(_reduce, reducers[kind]) for kind in internals.PLAIN}
     patches.set(*internals.PROCESS_REDUCERS, reducers | refusing)
+
+
+def _pass_settings_on(patches: Patches) -> None:
+    """Unless the program has asked for spawn, and so gets on Linux what it gets on a Mac."""
+    asked = {multiprocessing.get_start_method(allow_none=True)}
+
+    def get_context(original: Callable[..., Any], context: Any, method: Any = None) -> Any:
+        asked.add(method)
+        return original(context, method)
+
+    def spawn(original: Callable[..., Any], process: Any) -> Any:
+        if "spawn" not in asked and not _is_a_loaders(process):
+            vars(process)["ckptconv_settings"] = Settings()
+        return original(process)
+
+    patches.wrap(BaseContext, "get_context", get_context)
+    patches.wrap_static(SpawnProcess, "_Popen", spawn)
 
 
 def _method_of(process: Any) -> str | None:

@@ -27,7 +27,7 @@ def reads_late_state(code: type | FunctionType) -> bool:
 
 def _may_differ(value: Any, names: frozenset[str], seen: set[object]) -> bool:
     """For a function, a class or a module, of which other code reads those names."""
-    if (id(value), names) in seen or not _is_own(value):
+    if (id(value), names) in seen or not is_own(value):
         return False
     seen.add((id(value), names))
     if isinstance(value, FunctionType):
@@ -63,7 +63,7 @@ def _as_written(owner: Any, name: str) -> object:
     return _UNKNOWN
 
 
-def _is_own(value: Any) -> bool:
+def is_own(value: Any) -> bool:
     module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
     file = module and vars(module).get("__file__")
     return bool(module and file and owner_of_file(file, module.__name__) is Owner.PROGRAM)

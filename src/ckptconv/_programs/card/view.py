@@ -190,6 +190,8 @@ def offer_cuda(patches: Patches, card: Card) -> None:
     patches.set(torch.cuda, "is_available", is_available)
     patches.set(torch.cuda, "device_count", lambda: int(card.is_offered()))
     patches.wrap(torch.cuda, "is_bf16_supported", for_the_program(True))
+    accelerator = CardDevice(None, is_asked_for=True)
+    patches.wrap(torch.accelerator, "current_accelerator", for_the_program(accelerator))
     patches.wrap(torch.backends.cuda, "is_built", for_the_program(True))
     patches.wrap(torch.backends.cudnn, "is_available", for_the_program(True))
     patches.wrap(torch.backends.cudnn, "version", for_the_program(_CUDNN_VERSION))

@@ -45,7 +45,7 @@ class Operators(internals.DispatchMode):
             with self:
                 return op.decompose(*args, **kwargs)
         if op.aliases and not op.writes and op.name != "lift_fresh":
-            return func(*args, **kwargs)  # a view has its storage's mark
+            return _view(func, args, kwargs)
         inputs = tensors_in((*args, *kwargs.values()) if kwargs else args)
         marks = [mark_of(tensor) for tensor in inputs]
         is_settled = len(marks) > marks.count(UNSETTLED)
@@ -130,6 +130,14 @@ class Operators(internals.DispatchMode):
         if isinstance(strays[0], torch.nn.Parameter):
             fault = faults.UNMOVED_PARAMETER
         self._stage.stray(strays[0], fault)
+
+
+def _view(func: Any, args: Args, kwargs: Keywords) -> Any:
+    """It has its storage's mark, but a sparse tensor's "view" may be a copy."""
+    result = func(*args, **kwargs)
+    if isinstance(result, Tensor) and result.is_sparse:
+        mark(result, mark_of(args[0]))
+    return result
 
 
 def is_odd(result: Any) -> bool:
