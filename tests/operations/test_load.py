@@ -126,6 +126,7 @@ def test_missing_code():
 def test_auto_and_the_casts_follow_the_device(mps, cuda, device, target):
     with (
         mock.patch("torch.backends.mps.is_available", return_value=mps),
+        mock.patch("torch.backends.mps.is_built", return_value=mps),
         mock.patch("torch.cuda.is_available", return_value=cuda),
         mock.patch("torch.empty"),
         mock.patch("ckptconv._operations.load.load") as inner,

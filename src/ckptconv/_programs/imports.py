@@ -50,7 +50,7 @@ class AfterImport:
 def apart_from(folders: list[str]) -> Iterator[None]:
     """A program's own profile.py must neither be run by our imports, nor be hidden by them."""
     path, known = sys.path[:], set(sys.modules)
-    sys.path[:] = [folder for folder in path if folder not in folders]
+    sys.path.sort(key=lambda folder: folder in folders)  # so they come last
     try:
         yield
     finally:

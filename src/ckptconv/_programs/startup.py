@@ -38,12 +38,11 @@ class _Process:
         self._journal = Journal(orders.journal)
         self._session = Session(self._journal)
         self._stack = ExitStack()
-        self._pythons_own = set(sys.path)  # the program's folder is not there yet
         self._journal.note("has_started", True)
 
     def meet_torch(self) -> None:
         try:
-            with apart_from([folder for folder in sys.path[:1] if folder not in self._pythons_own]):
+            with apart_from([*sys.path[:1], os.getcwd()]):
                 self._put_in_place()
         except CheckpointError as error:  # raised here, the program could catch it and go on
             self._journal.note("refusal", (error.code, error.message))
