@@ -5,7 +5,6 @@ It prints "paused" on stopping, and "stopping" when it begins to wait for the th
 
 import os
 import shutil
-import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -71,5 +70,4 @@ def shutdown(pool, *arguments, real=ThreadPoolExecutor.shutdown, **options):
 
 steps.write_sections, os.fsync, os.replace, shutil.rmtree = write_sections, fsync, replace, rmtree
 ThreadPoolExecutor.shutdown, shutil.move, atomic.Staged.commit = shutdown, move, commit
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 main()

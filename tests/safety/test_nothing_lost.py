@@ -171,11 +171,7 @@ def test_a_signal_leaves_nothing_under_a_new_name(paused, command, number):
 
 def test_a_hangup_tidies_too(paused):
     save(weights(1), "a.pt")
-    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as if not under nohup
-    try:
-        stop(paused("writing", *FILE), signal.SIGHUP)
-    finally:
-        signal.signal(signal.SIGHUP, previous)
+    stop(paused("writing", *FILE), signal.SIGHUP)
     assert os.listdir() == ["a.pt"]
 
 
