@@ -342,3 +342,23 @@ def run(
 
     with Printer(as_json=False, quiet=False).failures(None):
         raise typer.Exit(programs.run(programs.named(command, is_module), report, device))
+
+
+@app.command(context_settings=_PASS_ON)
+def fix(
+    command: Command,
+    is_module: IsModule = False,
+    write: Annotated[bool, _option("--write", about="Edit the files, and print no patch.")] = False,
+    report: ProgramReport = None,
+) -> None:
+    """Print a patch that lets a program written for CUDA run on a Mac too.
+
+    This runs the program, on the CPU, at least twice, and it really writes its files. Run only code
+    that you trust. Ctrl-C ends a long run early.
+
+    Exits 0 if no fault is left, 1 if some are, and 2 if the program failed.
+    """
+    from . import programs
+
+    with Printer(as_json=False, quiet=False).failures(None):
+        raise typer.Exit(programs.fix(programs.named(command, is_module), report, write))

@@ -7,17 +7,27 @@ from collections.abc import Callable, Iterable, Iterator
 
 from .._programs.devices import Choice
 from .._programs.findings.failures import Failure
-from .._programs.launch import Outcome
+from .._programs.launch import Command, Outcome
 from .._results import ProgramFinding
+from .._shell import path_word, word
 from .._tables.findings import BLOCKER
 from .findings_text import COLOURS
 from .terminal import Line, count
 
 STOPPED = {129: "lost its terminal", 130: "was interrupted", 143: "was terminated"}  # by exit code
+_EDITED = {
+    "cuda",
+    "float64",
+    "mixed-devices",
+    "numpy",
+    "generator-device",
+    "tensor-type",
+    "never-used-mps",
+}
 
 
 def rehearsal_text(outcome: Outcome) -> Iterator[Line]:
-    yield from _entries(outcome)
+    yield from entries_text(outcome)
     result = outcome.result
     faults = count(sum(finding.severity == BLOCKER for finding in result.findings), "fault")
     repairs = _repairs(outcome) if result.repairs else ""
@@ -37,9 +47,20 @@ def rehearsal_text(outcome: Outcome) -> Iterator[Line]:
 
 
 def run_text(outcome: Outcome) -> Iterator[Line]:
-    yield from _entries(outcome)
+    yield from entries_text(outcome)
     result = outcome.result
     yield device_line(Choice(result.device or "none", result.device_reason), _repairs(outcome))
+
+
+def pointer_to_fix(entries: list[ProgramFinding], command: Command) -> Iterator[Line]:
+    if not command.is_notebook and any(entry.code in _EDITED for entry in entries):
+        yield Line("For a patch with the edits that are certain, run:")
+        yield command_line("fix", command)
+
+
+def command_line(verb: str, command: Command) -> Line:
+    start = f"-m {word(command.name)}" if command.is_module else path_word(command.name)
+    return Line(" ".join([f"  ckptconv {verb}", start, *map(word, command.arguments)]), wrap=None)
 
 
 def device_line(choice: Choice, before: str = "") -> Line:
@@ -52,7 +73,7 @@ def _repairs(outcome: Outcome) -> str:
     return f" {count(len(outcome.result.repairs), 'repair')}, and no file was edited."
 
 
-def _entries(outcome: Outcome) -> Iterator[Line]:
+def entries_text(outcome: Outcome) -> Iterator[Line]:
     for first, *others in _grouped(outcome.result.repairs, lambda each: (each.message, each.help)):
         yield from _entry(first, "repaired")
         yield from _listed("The same was done at", others)
@@ -60,7 +81,7 @@ def _entries(outcome: Outcome) -> Iterator[Line]:
         yield from _entry(first, first.severity)
         yield from _listed(f"An edit at {first.cause} would cure", others)
     if outcome.failure is not None and outcome.code not in STOPPED:
-        yield from _failure(outcome.failure)
+        yield from failure_text(outcome.failure)
     yield Line()
 
 
@@ -77,10 +98,10 @@ def _listed(lead: str, others: list[ProgramFinding]) -> Iterator[Line]:
     if others:
         yield Line(f"  {lead} {count(len(others), 'more line')}:")
     for other in others:
-        yield Line(f"    {_place_of(other)}: {other.source}", wrap=None)
+        yield Line(f"    {place_of(other)}: {other.source}", wrap=None)
 
 
-def _place_of(entry: ProgramFinding) -> str:
+def place_of(entry: ProgramFinding) -> str:
     cell = "" if entry.cell is None else f":cell {entry.cell}"
     return _shown(entry.file + cell, entry.line)
 
@@ -93,13 +114,13 @@ def _entry(entry: ProgramFinding, label: str) -> Iterator[Line]:
     times = f" ({entry.count:,} times)" if entry.count > 1 else ""
     head, colour = f"{label}[{entry.code}]", COLOURS[entry.severity]
     yield Line()
-    yield Line(f": {_place_of(entry)}{times}", head, colour, wrap=None)
+    yield Line(f": {place_of(entry)}{times}", head, colour, wrap=None)
     if entry.source:
         yield Line(f"    {entry.source}", wrap=None)
     yield from (Line(f"  {entry.message}"), Line(f"  help: {entry.help}", wrap=8))
 
 
-def _failure(failure: Failure) -> Iterator[Line]:
+def failure_text(failure: Failure) -> Iterator[Line]:
     yield Line()
     if failure.place.file:
         yield Line(f" {_shown(*failure.place)}", "Stopped at:", "red", wrap=None)

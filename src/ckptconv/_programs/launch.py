@@ -23,10 +23,13 @@ from .session import conclude
 from .signals import wait_for
 
 _RUN_CELLS = "import sys, ckptconv._programs.notebook as n; n.run_cells(sys.argv[1])"
+_STDERR = 2
 _UNUSED = Choice("cpu", "the program never imported torch")
 
 
-class Program(NamedTuple):
+class Command(NamedTuple):
+    """What would follow `python`, to start the program."""
+
     name: str
     arguments: list[str]
     is_module: bool
@@ -40,7 +43,7 @@ class Program(NamedTuple):
         return not self.is_module and self.name.lower().endswith(".ipynb")
 
     @property
-    def command(self) -> list[str]:
+    def words(self) -> list[str]:
         if self.is_notebook:
             return [sys.executable, "-c", _RUN_CELLS, self.start.file, *self.arguments]
         how = ["-m"] if self.is_module else []
@@ -69,16 +72,29 @@ class Outcome(NamedTuple):
     result: Rehearsal
     code: int  # the program's. For one that a signal ended, 128 plus its number, as in a shell
     failure: Failure | None
+    records: journal.Records
+    signals: set[int]
 
 
-def launch(program: Program, rehearses: bool, choice: Choice | None) -> Outcome:
-    """`choice` is the device to repair for, or None for no repairs."""
+def launch(
+    program: Command,
+    rehearses: bool,
+    choice: Choice | None,
+    drafts: str = "",
+    seconds: float | None = None,
+) -> Outcome:
+    """`choice` is the device to repair for, or None for no repairs.
+
+    The last two are for `fix`. With its folder of `drafts`, the program's output goes to stderr.
+    """
     with tempfile.NamedTemporaryFile(prefix="ckptconv-", suffix=".jsonl") as file:
         module = program.name if program.is_module else ""
-        orders = Orders(file.name, rehearses, choice.device if choice else None, module)
+        orders = Orders(file.name, rehearses, choice.device if choice else None, module, drafts)
         fallback = {faults.FALLBACK_SETTING: "1"} if choice else {}
         environment = fallback | dict(os.environ) | orders.variables(os.environ)
-        code = wait_for(subprocess.Popen(program.command, env=environment, close_fds=False))
+        output = _STDERR if drafts else None
+        process = subprocess.Popen(program.words, env=environment, stdout=output, close_fds=False)
+        code, signals = wait_for(process, seconds)
         records = journal.read(file)
     facts = records.facts
     if facts.refusal is not None:
@@ -99,4 +115,5 @@ def launch(program: Program, rehearses: bool, choice: Choice | None) -> Outcome:
     for entry in (*result.findings, *result.repairs):
         if cell := CELL.search(entry.file):
             entry.file, entry.cell = entry.file[: cell.start()], int(cell[1])
-    return Outcome(result, code, chief_failure(records.failures) if code else None)
+    failure = chief_failure(records.failures) if code else None
+    return Outcome(result, code, failure, records, signals)

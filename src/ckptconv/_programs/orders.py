@@ -16,6 +16,7 @@ class Orders(NamedTuple):
     rehearses: bool
     device: str | None  # the one to repair for, or None for no repairs
     module: str = ""  # the one that -m names
+    drafts: str = ""  # for `fix`: the folder of edited files, to be run in place of the real ones
     is_tried: bool = False  # whether an earlier process has passed the self-test
 
     @staticmethod

@@ -52,7 +52,8 @@ def require_torch() -> None:
 class Session:
     """With a journal, whatever is found is written there at once."""
 
-    def __init__(self, journal: Journal | None = None) -> None:
+    def __init__(self, journal: Journal | None = None, gathers_clues: bool = False) -> None:
+        self._record_clue = journal.add_clue if journal and gathers_clues else None
         self.faults = Ledger("findings", journal)
         self.repairs = Ledger("repairs", journal)
         self.result = Rehearsal(findings=self.faults.entries, repairs=self.repairs.entries)
@@ -62,11 +63,15 @@ class Session:
         from .card.install import repairing
         from .stand_in.install import stand_in
         from .stand_in.shortcut import for_repairs
+        from .stand_in.witness import Witness
 
         beneath = None
         if rehearses or repair_for == "cpu":
             stage = stack.enter_context(stand_in(self.faults, has_limits=rehearses))
             beneath = partial(for_repairs, stage)
+            if self._record_clue is not None:
+                stage.witness = Witness(self._record_clue)
+                stack.callback(stage.witness.finish)
         if repair_for is not None:
             stack.enter_context(repairing(repair_for, self.repairs, beneath))
 

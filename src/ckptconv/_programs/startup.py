@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack
 
 from .._errors import CheckpointError
-from . import inheritance, spawning
+from . import drafts, inheritance, spawning
 from .devices import Choice, choose_with_torch
 from .findings import failures, places
 from .findings.journal import Journal
@@ -22,8 +22,10 @@ def begin() -> None:
     """Nothing of the program has run yet, and torch is left for it to import."""
     if (orders := Orders.given(os.environ)) is None:
         return
-    process = _Process(orders)
     places.adopt(orders.module)
+    if orders.drafts:
+        drafts.substitute(orders.drafts, Journal(orders.journal))
+    process = _Process(orders)
     atexit.register(process.end)  # the first to be registered runs last
     failures.watch_endings()
     if orders.rehearses:
@@ -36,7 +38,7 @@ class _Process:
     def __init__(self, orders: Orders) -> None:
         self._orders = orders
         self._journal = Journal(orders.journal)
-        self._session = Session(self._journal)
+        self._session = Session(self._journal, gathers_clues=bool(orders.drafts))
         self._stack = ExitStack()
         self._journal.note("has_started", True)
 

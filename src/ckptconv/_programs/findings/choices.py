@@ -41,7 +41,7 @@ def knows_of_mps() -> bool:
 
 def only_guards(place: Place) -> bool:
     """Whether that line is an `if` around calls that a Mac can do without, such as seeding CUDA."""
-    for node in ast.walk(_tree(place.file)):
+    for node in ast.walk(tree_of(place.file)):
         if isinstance(node, ast.If) and node.lineno == place.line and not node.orelse:
             is_negated = any(isinstance(inner, ast.Not) for inner in ast.walk(node.test))
             return not is_negated and all(_HARMLESS.match(ast.unparse(step)) for step in node.body)
@@ -82,7 +82,7 @@ def _searched(text: str) -> bool:
     return _MPS.search(text) is not None
 
 
-def _tree(file: str) -> ast.AST:
+def tree_of(file: str) -> ast.AST:
     return _parsed("".join(linecache.getlines(file)))
 
 
@@ -95,7 +95,7 @@ def _parsed(text: str) -> ast.AST:
 
 
 def _choices(file: str) -> list[Choice]:
-    return [Choice(Place(file, line), maybe) for line, maybe in _lines_naming_cuda(_tree(file))]
+    return [Choice(Place(file, line), maybe) for line, maybe in _lines_naming_cuda(tree_of(file))]
 
 
 @functools.cache

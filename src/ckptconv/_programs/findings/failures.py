@@ -18,7 +18,7 @@ from .places import Owner, Place
 
 # Our code passes a call on only under these names, so an error from any other line is our own.
 _PASSES_ON = re.compile(
-    r"\b(compile|func|original|hook|run|real|_read|redispatch_function|past_modes|decompose)\("
+    r"\b(compile|exec|func|original|hook|run|real|_read|redispatch_function|past_modes|decompose)\("
     r"|(original|_real)[.,]|^raise |^yield|raise_error"
 )
 _IN_A_CHILD = re.compile(r'File "([^"\n]+)", line (\d+)')  # a traceback that an error quotes

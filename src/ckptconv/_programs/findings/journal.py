@@ -16,6 +16,7 @@ from typing import Any
 
 from ..._results import ProgramFinding
 from ..._tables.findings import BLOCKER
+from .clues import Clue
 from .failures import Failure
 from .places import Place
 
@@ -48,6 +49,13 @@ class Journal:
     def add_failure(self, failure: Failure) -> None:
         self._append("failure", failure._replace(source=failure.place.source, fault=None))
 
+    def add_clue(self, clue: Clue) -> None:
+        self._append("clue", clue)
+
+    def add_file(self, path: str, digest: str) -> None:
+        """A source file that the program has loaded."""
+        self._append("file", [path, digest])
+
     def _append(self, kind: str, content: object) -> None:
         """It is opened each time, as a program may close every file, or outlive the command."""
         with suppress(FileNotFoundError):
@@ -64,6 +72,8 @@ class Records:
     findings: list[ProgramFinding] = field(default_factory=list)
     repairs: list[ProgramFinding] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    clues: list[Clue] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)  # from a real path to its bytes' digest
 
 
 def read(lines: Iterable[bytes]) -> Records:
@@ -75,6 +85,10 @@ def read(lines: Iterable[bytes]) -> Records:
             setattr(records.facts, name, getattr(records.facts, name) or value)
         elif kind == "failure":
             records.failures.append(Failure(Place(*content[0]), *content[1:]))
+        elif kind == "clue":
+            records.clues.append(Clue.from_json(content))
+        elif kind == "file":
+            records.files.setdefault(*content)
         else:
             writer, entry = content[0], ProgramFinding(**content[1])
             latest[kind][writer, entry.code, entry.file, entry.line] = entry

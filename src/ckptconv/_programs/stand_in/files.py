@@ -22,6 +22,7 @@ def rehearse_files(patches: Patches, stage: Stage, state: Callable[[], ThreadSta
         return "mps" if mark_of_storage(storage) is MPS else None
 
     def restore(storage: Any, location: str) -> Any:
+        stage.witness.loaded(location)
         if location.startswith("cuda"):
             stage.fault(faults.CUDA_STORAGE)
         if not location.startswith(("mps", "cuda")):

@@ -114,8 +114,10 @@ class Functions(express.Mode):
 
     def _check_generator(self, generator: torch.Generator, result: Any) -> None:
         own, used = generator.device.type, [_device_of(t).type for t in tensors_in([result])]
-        if used and used[0] in ("cpu", "mps") and used[0] != own:
-            self._stage.fault(faults.saying(faults.GENERATOR, used[0], own))
+        if used and used[0] in ("cpu", "mps"):
+            self._stage.witness.drew(generator, used[0])
+            if used[0] != own:
+                self._stage.fault(faults.saying(faults.GENERATOR, used[0], own))
 
     def _target(self, device: Any) -> Mark:
         """None for a device that is not pretended, such as meta."""
@@ -131,6 +133,8 @@ class Functions(express.Mode):
         if (target := self._target(device)) is None:
             return func(*args, **kwargs)
         if target is MPS and (made := shortcut.make(func, args, kwargs)) is not None:
+            if func in calls.FROM_DATA:
+                self._stage.witness.moved(made)
             return self._settled(Call(func, args, kwargs), made) if is_odd(made) else made
         if func in (*calls.FROM_DATA, Tensor.new_tensor) and target is not MPS:
             self._check_way_back(
@@ -146,6 +150,8 @@ class Functions(express.Mode):
         )
         call.on_mps, call.is_judged = target is MPS, True
         result = self._run_unchecked(call)
+        if target is MPS and func in calls.FROM_DATA:
+            self._stage.witness.moved(result)
         result = calls.replaced(result, lambda made: self._own(made, call, target))
         result = self._settled(call, result)
         if generator is not None:
@@ -197,6 +203,8 @@ class Functions(express.Mode):
     ) -> Tensor:
         source, dtype = mark_of(tensor), dtype or tensor.dtype
         is_narrowed_on_the_way = tensor.dtype in NARROWER and dtype not in NARROWER
+        if target is MPS:
+            self._stage.witness.moved(tensor)
         if target is MPS and dtype in NARROWER:
             self._stage.fault(faults.FLOAT64)
             dtype = NARROWER[dtype]
@@ -277,7 +285,9 @@ class Functions(express.Mode):
             return func(*args, **kwargs)
         if not kwargs.get("force"):
             self._stage.fault(faults.NUMPY)
-        return func(*args, **kwargs).copy()
+        array = func(*args, **kwargs).copy()
+        self._stage.witness.gave(array)
+        return array
 
     def _gradient(self, func: Function, args: Args, _: Keywords) -> Any:
         """Autograd puts each on its tensor's device."""

@@ -161,7 +161,9 @@ class _CpuType(type):
 def _generator(stage: Stage, device: Any = "cpu") -> torch.Generator:
     if calls.device_type(device) == "cuda":
         stage.fault(faults.CUDA)
-    return _OnMps() if calls.device_type(device) in ("mps", "cuda") else _Generator(device)
+    made = _OnMps() if calls.device_type(device) in ("mps", "cuda") else _Generator(device)
+    stage.witness.made(made)
+    return made
 
 
 class _OnMps(_Generator):

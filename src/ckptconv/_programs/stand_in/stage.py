@@ -17,6 +17,7 @@ from ..findings.places import Place
 from .marks import made_at
 from .randomness import Randomness
 from .unmoved import Unmoved, tensors_of, unmoved_module
+from .witness import Witness
 
 
 class Stage:
@@ -30,6 +31,7 @@ class Stage:
         self.forked_from: int | None = None  # the process that used MPS, and then forked
         self.heeds_probes = True
         self.unmoved = Unmoved()
+        self.witness = Witness()
         self.randomness = Randomness(partial(self.report, faults.CHECKPOINT_RANDOM))
         setting = os.environ.get(faults.FALLBACK_SETTING, "")  # torch reads it once, as a number
         self._falls_back = setting.strip().isdecimal() and int(setting) != 0
@@ -44,6 +46,7 @@ class Stage:
         if not self.has_limits:
             return
         place = place or places.here()
+        self.witness.fault(fault)
         if fault is faults.CUDA and self._is_cured_by_a_question(place):
             self.note("used_mps")
             self.note("took_the_offer")
