@@ -262,6 +262,10 @@ REPAIRABLE = {
 }
 
 CORRECT = {
+    "a module that follows a tensor": """
+        x = torch.rand(2, 3).to("mps")
+        train(nn.Linear(3, 2).double().to(x), x)
+    """,
     "calls to CUDA that do nothing without it": """
         torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())
         torch.cuda.set_rng_state_all([])

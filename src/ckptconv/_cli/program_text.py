@@ -46,9 +46,10 @@ def rehearsal_text(outcome: Outcome) -> Iterator[Line]:
         yield Line(f" {faults}.{repairs}", "Not ready for mps:", "red")
 
 
-def run_text(outcome: Outcome) -> Iterator[Line]:
+def run_text(outcome: Outcome, command: Command) -> Iterator[Line]:
     yield from entries_text(outcome)
     result = outcome.result
+    yield from pointer_to_fix(result.repairs, command)
     yield device_line(Choice(result.device or "none", result.device_reason), _repairs(outcome))
 
 

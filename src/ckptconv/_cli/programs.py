@@ -40,9 +40,7 @@ def run(program: Command, report: str | None, device: str) -> int:
     if choice.device == "cpu" != device:  # before hours are spent there
         terminal.show([device_line(choice)], sys.stderr)
     outcome = launch(program, rehearses=False, choice=choice)
-    terminal.show(
-        [*run_text(outcome), *pointer_to_fix(outcome.result.repairs, program)], sys.stderr
-    )
+    terminal.show(run_text(outcome, program), sys.stderr)
     _write_report(path, outcome.result)
     return outcome.code
 

@@ -24,6 +24,9 @@ def calling(file: Source, node: Any, method: str) -> list[Splice]:
     """From `x` to `x.method`."""
     if isinstance(node, _ATOMS):
         return wrapping(file, node, "", f".{method}")
+    is_operand = isinstance(file.parents[node], ast.BinOp | ast.Compare)
+    if is_operand and file.text[file.start(node) - 1] + file.text[file.end(node) :][:1] == "()":
+        return [Splice(file.end(node) + 1, file.end(node) + 1, f".{method}")]
     return wrapping(file, node, "(", f").{method}")
 
 

@@ -272,7 +272,9 @@ class Functions(express.Mode):
         return self.run(call) if result is None else result
 
     def _name_device(self, func: Function, args: Args, kwargs: Keywords) -> Any:
-        """On a Mac, a bare number means MPS."""
+        """On a Mac, a bare number means MPS. In `module.to(tensor)`, the tensor names both."""
+        if func is internals.parse_to and args and isinstance(args[0], Tensor):
+            args = _device_of(args[0]), args[0].dtype, *args[1:]
         if args and type(args[0]) is int and (func is internals.parse_to or not args[1:]):
             args = f"mps:{args[0]}" if func is torch.device else "mps", *args[1:]
         result = func(*args, **kwargs)
