@@ -109,6 +109,7 @@ def test_a_failure_of_its_own_gives_no_patch():
     done = run("fix", "--write", write(text := f"{CUDA}raise ValueError\n"))
     assert (done.returncode, Path("main.py").read_text()) == (2, text)
     assert "Stopped at: main.py:3" in done.stderr
+    assert done.stderr.count("in <module>\n    raise ValueError") == 2
 
 
 def test_after_ctrl_c_it_goes_on_with_what_it_has_seen():

@@ -10,6 +10,7 @@ import io
 import os
 import sys
 import tokenize
+import traceback
 from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -57,6 +58,7 @@ def substitute(folder: str, journal: Journal) -> None:
     patches.wrap(SourceFileLoader, "get_code", get_code)
     patches.wrap(io, "open_code", open_source)  # for runpy, and so for a child that is spawned
     patches.wrap(tokenize, "open", open_source)  # for linecache
+    sys.excepthook = sys.__excepthook__ = traceback.print_exception  # Python's own reads the disk
     if "--assert=plain" not in (options := os.environ.get("PYTEST_ADDOPTS", "")):
         os.environ["PYTEST_ADDOPTS"] = f"{options} --assert=plain"  # or pytest reads files itself
 

@@ -185,6 +185,22 @@ GUARDS = {
         - show(step(torch.ones(2).cuda()), step(torch.ones(2)))
         + show(step(torch.ones(2).to(DEVICE)), step(torch.ones(2)))
     """,
+    "a tensor's own device": """
+        - x = torch.ones(2).cuda()
+        + x = torch.ones(2).to(DEVICE)
+        - name = "cuda" if x.is_cuda else "cpu"
+        + name = x.device.type
+        - place = torch.device("cuda") if x.is_cuda else torch.device("cpu")
+        + place = x.device
+          show(x + torch.ones(2, device=name) + torch.ones(2).to(place))
+    """,
+    "a distributed branch": """
+          if "RANK" in os.environ:
+              torch.distributed.init_process_group("nccl")
+              torch.cuda.set_device(int(os.environ["RANK"]))
+        - show(torch.ones(2).cuda())
+        + show(torch.ones(2).to(DEVICE))
+    """,
     "a kernel of NVIDIA's": """
           def double(x):
               if x.device.type == "cuda":

@@ -45,9 +45,11 @@ def tests_passed(file: Source, node: Any) -> Iterator[tuple[Any, Any, bool]]:
 
 
 def is_only_for_cuda(file: Source, node: Any) -> bool:
-    """Whether a Mac cannot reach it."""
+    """Whether a Mac cannot reach it, or could only under `run`."""
     return any(
-        _means_cuda(file, test, answer) or _has_arm_for_mps(file, branch, answer)
+        _means_cuda(file, test, answer)
+        or _has_arm_for_mps(file, branch, answer)
+        or _starts_a_group(file, branch, answer)
         for branch, test, answer in tests_passed(file, node)
     )
 
@@ -75,6 +77,14 @@ def _has_arm_for_mps(file: Source, branch: Any, answer: bool) -> bool:
         return False
     is_about_cuda = re.search("cuda", ast.unparse(branch.test), re.IGNORECASE)
     return bool(is_about_cuda) and any(map(spellings.mentions_mps, arms(file, branch)[False][:1]))
+
+
+def _starts_a_group(file: Source, branch: Any, answer: bool) -> bool:
+    """As in `if distributed: init_process_group(...)`."""
+    if not isinstance(branch, ast.If) or not answer or "__name__" in ast.unparse(branch.test):
+        return False
+    calls = (file.called(getattr(step, "value", None)) for step in branch.body)
+    return any(called.endswith("init_process_group") for called in calls)
 
 
 def knows_of_mps(file: Source, branch: ast.If | ast.IfExp) -> bool:

@@ -88,7 +88,7 @@ def _question(file: Source, node: Any, program: Program, flags: Flags) -> Edit |
     if isinstance(user, ast.If | ast.IfExp) and condition is user.test:
         if not _should_widen(file, node, user, program, flags):
             return None
-        return _choice(file, node, user, program) or _widened(file, node)
+        return _own_device(file, user) or _choice(file, node, user, program) or _widened(file, node)
     is_flag = any(map(flags.include, spellings.names_given(file, condition, program)))
     return _widened(file, node) if is_flag else None
 
@@ -147,6 +147,21 @@ def _widened(file: Source, node: Any) -> Edit:
     else:
         subject = file.text_of(_subject(node)) + ".device.type" * isinstance(node, ast.Attribute)
     return Edit(notes.GUARD, node, splices.comparison(file, whole, f'{subject} {sign} "cpu"'))
+
+
+def _own_device(file: Source, branch: Any) -> Edit | None:
+    """For a branch that only names the device of a tensor."""
+    match branch:
+        case ast.IfExp(ast.Attribute(tensor, "is_cuda"), yes, no):
+            choice = ast.unparse(yes), ast.unparse(no)
+            named = {
+                ("'cuda'", "'cpu'"): "device.type",
+                (f"{file.torch}.device('cuda')", f"{file.torch}.device('cpu')"): "device",
+            }
+            if choice in named:
+                text = f"{file.text_of(tensor)}.{named[choice]}"
+                return Edit(notes.GUARD, branch, splices.replacing(file, branch, text))
+    return None
 
 
 def _choice(file: Source, node: Any, branch: Any, program: Program) -> Edit | None:
