@@ -7,6 +7,8 @@ import math
 import os
 import pickle
 import re
+import shutil
+import struct
 import subprocess
 import sys
 import zipfile
@@ -71,6 +73,23 @@ def files_in(folder):
 def members(path):
     with zipfile.ZipFile(path) as archive:
         return {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+
+
+def assert_sound_zip(path):
+    """The CRCs are right, and the storages are stored and aligned."""
+    data = Path(path).read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        assert archive.testzip() is None
+        for info in archive.infolist():
+            sizes = struct.unpack_from("<HH", data, info.header_offset + 26)
+            assert (info.compress_type, (info.header_offset + 30 + sum(sizes)) % 64) == (0, 0)
+
+
+def pretend_clone(source, file):
+    """In place of the disk's own. Whatever the engine does not write over is the source's."""
+    source.seek(0)
+    shutil.copyfileobj(source, file)
+    return True
 
 
 def write_zip(path, named, root="archive/", compression=zipfile.ZIP_STORED):

@@ -95,6 +95,7 @@ class Report:
     source_size: int | None = None
     output_size: int | None = None
     _snippet: Snippet = field(default=Snippet(), init=False, repr=False, compare=False)
+    _shared_size: int = field(default=0, init=False, repr=False, compare=False)  # with the source
 
     def to_dict(self) -> dict[str, Any]:
         changes = [change.to_dict() for change in self.changes]
@@ -107,7 +108,7 @@ class Report:
 
 def public_fields(report: Report) -> dict[str, Any]:
     """Its changes and findings stay objects, as dicts of them all would take far more memory."""
-    own = {name: value for name, value in vars(report).items() if name != "_snippet"}
+    own = {name: value for name, value in vars(report).items() if not name.startswith("_")}
     return {"schema_version": SCHEMA_VERSION, **own}
 
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -108,3 +109,13 @@ def test_torch_load_reads_a_converted_torch_save(tmp_path):
     assert both().stdout == "Double 0.75;Long 10;"
     ckptconv.convert("saved.pt", "out.pt", verify=True)
     assert both("out.pt").stdout == "Float 0.75;Long 10;"
+
+
+def test_an_archive_with_gaps_and_a_late_pickle_is_read(program):
+    state = {"wide": torch.ones(3000).double(), "long": torch.ones(200_000)}
+    ckptconv.convert(
+        save(state, "net.pt"), "out.pt", state_dict=True, rename="*=" + "x" * 9999 + "*"
+    )
+    with zipfile.ZipFile("out.pt") as archive:
+        assert archive.infolist()[0].filename == "net/byteorder"
+    assert [sum(row[3]) for row in rows(program("weights", "out.pt"))] == [3000, 200_000]

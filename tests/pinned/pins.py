@@ -46,6 +46,7 @@ def printed(arguments, screen):
     with (
         mock.patch.dict(os.environ, COLUMNS="80", TERM="xterm", NO_COLOR=""),
         mock.patch("ckptconv._tables.releases.installed", return_value=(2, 13)),
+        mock.patch("ckptconv._operations.steps.clone", return_value=False),  # on any disk
         contextlib.redirect_stdout(screen),
         contextlib.redirect_stderr(errors),
     ):

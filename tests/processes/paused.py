@@ -24,12 +24,12 @@ def reach(point):
         os.read(0, 1)
 
 
-def write_sections(sections, file, clamp, advance, real=steps.write_sections):
+def write_sections(sections, file, clamp, advance, kept, real=steps.write_sections):
     def step(size):
         reach("writing")
         advance(size)
 
-    real(sections, file, clamp, step)
+    real(sections, file, clamp, step, kept)
 
 
 def fsync(handle, real=os.fsync):

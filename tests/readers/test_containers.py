@@ -19,6 +19,7 @@ from support import (
     Reduces,
     assert_bits,
     assert_converted,
+    assert_sound_zip,
     files_in,
     load,
     members,
@@ -29,7 +30,7 @@ from support import (
 )
 
 import ckptconv
-from ckptconv._writers import zip_layout
+from ckptconv._writers import zip_records
 
 PROTOCOLS = range(6)
 
@@ -270,16 +271,6 @@ def without_layout(named):
     return {name: data for name, data in named.items() if name != ".format_version"}
 
 
-def assert_sound_zip(path):
-    """The CRCs are right, and the storages are stored and aligned."""
-    data = Path(path).read_bytes()
-    with zipfile.ZipFile(path) as archive:
-        assert archive.testzip() is None
-        for info in archive.infolist():
-            sizes = struct.unpack_from("<HH", data, info.header_offset + 26)
-            assert (info.compress_type, (info.header_offset + 30 + sum(sizes)) % 64) == (0, 0)
-
-
 def test_zero_crcs():
     value = sample()
     data = bytearray(save(value, "in.pt").read_bytes())
@@ -313,7 +304,7 @@ def test_zip64_source(monkeypatch):
 
 @pytest.mark.parametrize("threshold", [1, 90, 1000])
 def test_zip64_output(threshold, monkeypatch):
-    monkeypatch.setattr(zip_layout, "ZIP64_FROM", threshold)
+    monkeypatch.setattr(zip_records, "ZIP64_FROM", threshold)
     value = sample()
     output = converted(save(value, "in.pt"), "zip")
     with zipfile.ZipFile(output) as archive:

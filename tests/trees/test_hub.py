@@ -112,6 +112,18 @@ def test_convert_fetches_what_it_needs_and_then_works_offline(hub):
     assert files_in("again") == files_in("net.mps") and offline["findings"][0]["code"] == "offline"
 
 
+def test_a_file_in_the_cache_is_cloned(hub):
+    write_model("served", {"pytorch_model.bin": {"w": torch.ones(50_000)}})
+    code = (
+        "import ckptconv, support; from ckptconv._operations import steps\n"
+        "steps.clone = support.pretend_clone\n"
+        "print(ckptconv.convert('hf://me/net', variant='default')._shared_size)"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"200000\n"
+    assert weights_in("net.mps/pytorch_model.bin")["w"].all()
+
+
 def test_check_reads_a_bin_in_a_few_requests(hub):
     report = result_of("check", f"hf://me/net@{COMMIT}/pytorch_model.bin")
     assert (report["ready"], report["tensors"]) == (False, 60)

@@ -24,6 +24,10 @@ _IN_THE_CODE = (
     " If you still get a float64 or device error, it comes from the code or its inputs (numpy "
     "arrays are float64 unless told otherwise). To find the line, run `ckptconv rehearse SCRIPT`."
 )
+_SHARED = (
+    " It shares {} of data with its source, so it takes that much less disk than Finder shows. "
+    "Either can be deleted safely."
+)
 _ONLY_OLD = "That is only because of its age: converting gives a file that loads by default."
 _ARRAYS = " If its numpy arrays are the weights, --state-dict takes them."
 _ALWAYS_THERE = ("torch.", "numpy.", "builtins.", "collections.", "copyreg.", "pathlib.")
@@ -129,6 +133,8 @@ def _closing(report: Report) -> Iterator[Line]:
     if snippet.lines and snippet.remark:
         yield Line(snippet.remark, wrap=0)
     details = " Verified with torch." if report.verified else ""
+    if report._shared_size:
+        details += _SHARED.format(size(report._shared_size))
     if not report.written:
         details += " This was a dry run: nothing was written or verified."
     else:
@@ -177,5 +183,6 @@ def summary_row(report: Report, checking: bool) -> list[str]:
         status = "converted" if report.written else "dry run"
     codes = dict.fromkeys(f.code for f in report.findings if f.severity != "note")
     empty = [] if report.tensors else ["no tensors"]
-    detail = ", ".join([count(len(report.changes), "change"), *empty, *codes])
+    shared = [f"shares {size(report._shared_size)} with its source"] if report._shared_size else []
+    detail = ", ".join([count(len(report.changes), "change"), *empty, *codes, *shared])
     return [status, report.source, detail, f"-> {report.output}" if report.output else ""]

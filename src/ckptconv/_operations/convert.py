@@ -13,6 +13,7 @@ from .._options import Options
 from .._report import Report
 from .._streaming import activity
 from .._streaming.atomic import Staged, check_writable, folder_lock, write_errors
+from .._streaming.sections import size_of
 from .._tables import limits
 from .._trees.folder import stamps
 from .._trees.source import Source
@@ -85,6 +86,7 @@ def _convert(
         report = work.report()
         report.output = str(destination.shown)
         report._snippet = snippet_for(work, report, destination.shown)
+        report._shared_size = sum(size_of(file.kept.streams) for file in work.output if file.kept)
         if staged is None:
             return report
 
@@ -134,7 +136,7 @@ def _write(work: Work, staged: Staged, job: Job, progress: Progress | None) -> N
         _write_archive(work, work.model.packing, staged, job, progress)
         return
     planned = {file.name for file in work.output}
-    work.stream(lambda file: staged.create(file.name), progress)
+    work.stream(lambda file: staged.create(file.name), progress, clones=True)
     for name in planned - {file.name for file in work.output}:  # its data has ruled it out
         staged.remove(name)
     _check_written(work, staged.path, job, {})

@@ -25,8 +25,10 @@ from .._passes.model.copies import leave_out_blocked_copies
 from .._readers import read_source
 from .._report import Change, Finding, Report
 from .._streaming import activity
+from .._streaming.cloning import clone
 from .._streaming.engine import write_sections
 from .._streaming.files import reading
+from .._streaming.in_place import Kept, kept_of
 from .._streaming.sections import Stream, size_of
 from .._tables import limits
 from .._tables.findings import BLOCKER, SEVERITIES
@@ -125,7 +127,9 @@ class Work(WholeConversion):
             files[0].name = part_name(part, each.writer)
         return files
 
-    def stream(self, create: Opener, progress: Progress | None = None) -> None:
+    def stream(
+        self, create: Opener, progress: Progress | None = None, clones: bool = False
+    ) -> None:
         """Some blockers show only now, so the caller keeps nothing until this has returned."""
         done, total = 0, self.output_size
 
@@ -139,7 +143,9 @@ class Work(WholeConversion):
         activity.note("Converting")
         for file in self.output:
             with create(file) as handle:
-                write_sections(file.sections, handle, self.options.clamps, advance)
+                if clones and handle is not None:
+                    file.kept = _start_as_a_clone(file, handle)
+                write_sections(file.sections, handle, self.options.clamps, advance, file.kept)
         self.files.confirm_unchanged()
         for conversion in self.parts:
             report_losses(conversion)
@@ -203,6 +209,15 @@ class Work(WholeConversion):
             source_size=self.files.size,
             output_size=self.output_size if self.output_format else None,
         )
+
+
+def _start_as_a_clone(file: OutputFile, handle: IO[bytes]) -> Kept | None:
+    """None if it is not worth it, or the disk cannot. The engine writes over whatever differs."""
+    kept = kept_of(file.sections)
+    if kept is None or not clone(kept.file.handle(), handle):
+        return None
+    handle.truncate(size_of(file.sections))
+    return kept
 
 
 def _addressed(conversion: Conversion, items: list[_Item]) -> list[_Item]:

@@ -13,7 +13,9 @@ from .reader import Reader
 
 _SEARCHED = 1 << 16
 _PICKLE_STARTS = (pickle.PROTO, b"L119547")  # the second is torch's magic number, below protocol 2
-_FIRST_MEMBER = rb"PK\x03\x04.{26}[^/\0]{1,255}/(data\.pkl|data/|code/|extra/|version|\.)"
+_FIRST_MEMBER = (
+    rb"PK\x03\x04.{26}[^/\0]{1,255}/(data[./]|code/|constants|extra/|version|byteorder|\.)"
+)
 
 
 def _start(found: Input) -> int:

@@ -89,7 +89,7 @@ def _sync(path: Path) -> None:
         os.close(handle)
 
 
-def _sibling(path: Path, suffix: str) -> Path:
+def sibling(path: Path, suffix: str) -> Path:
     return path.with_name(f"{path.name[:50]}.{os.urandom(4).hex()}{suffix}")
 
 
@@ -126,9 +126,9 @@ class Staged:
 
     def __init__(self, final: Path, access: Access = lambda _: ()) -> None:
         self.final = final
-        self.path = _sibling(final, PARTIAL)
+        self.path = sibling(final, PARTIAL)
         self._access = access
-        self._aside = _sibling(final, REPLACED)
+        self._aside = sibling(final, REPLACED)
         self._is_emptied = self._is_committed = False
         self._made: list[Path] = []
         self._unsynced: list[Path] = []

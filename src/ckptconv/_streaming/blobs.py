@@ -33,6 +33,7 @@ class FarSource:
     """A ByteSource where each read is slow, until the whole of it has been fetched."""
 
     is_far = True
+    downloaded: ByteSource | None = None  # a file with the same bytes, once there is one
 
     def fetch(self, why: str = "") -> None:
         raise NotImplementedError
@@ -47,6 +48,14 @@ class _Memory:
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]
+
+
+class _Zeros:
+    def read(self, offset: int, size: int) -> bytes:
+        return bytes(size)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = bytes(len(buffer))
 
 
 class Blob:
@@ -65,6 +74,10 @@ class Blob:
     @staticmethod
     def of(data: bytes) -> Blob:
         return Blob(_Memory(data), 0, len(data))
+
+    @staticmethod
+    def zeros(size: int) -> Blob:
+        return Blob(_Zeros(), 0, size)
 
     @property
     def is_far(self) -> bool:

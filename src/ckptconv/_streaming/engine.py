@@ -18,6 +18,7 @@ from . import small_casts
 from .blobs import Checksum, crc32, crc32_combine
 from .expanded import Expanded
 from .files import read_together
+from .in_place import Kept
 from .sections import SMALL, Gather, Late, Run, Section, Stats, Stream, merge, row_major
 
 if TYPE_CHECKING:
@@ -63,12 +64,14 @@ def write_sections(
     file: IO[bytes] | None,
     clamp: bool,
     advance: Callable[[int], None] | None = None,
+    kept: Kept | None = None,
 ) -> None:
     """Write `sections` to a seekable file, or with None do everything but write.
 
     Fills in each stream's `stats`. `advance` is told of each amount written, and may raise.
+    With `kept` the file is a clone. What it has already is checked, but not written.
     """
-    _Writing(sections, file, clamp, advance).run()
+    _Writing(sections, file, clamp, advance, kept).run()
 
 
 def _little_endian(data: bytes | memoryview, dtype: DType) -> memoryview:
@@ -84,7 +87,10 @@ class _Writing:
         file: IO[bytes] | None,
         clamp: bool,
         advance: Callable[[int], None] | None,
+        kept: Kept | None,
     ) -> None:
+        self._kept = kept
+        self._in_place = kept.streams if kept else frozenset()
         self._sections = sections
         self._file = file
         self._clamp = clamp
@@ -141,7 +147,7 @@ class _Writing:
         for offset, late in sorted(self._late, key=lambda item: item[0]):
             data = late.make()
             assert data is not None
-            self._write(offset, data, counted=False)
+            self._patch(offset, data)
 
     def _plan(self) -> Iterator[_Job]:
         batch: list[Section] = []
@@ -149,7 +155,9 @@ class _Writing:
         for section in self._sections:
             size = len(section) if isinstance(section, bytes) else section.size
             # A Run or a Gather is never batched, however small.
-            if isinstance(section, Stream) and (size > SMALL or type(section) is not Stream):
+            if isinstance(section, Stream) and (
+                size > SMALL or type(section) is not Stream or section in self._in_place
+            ):
                 if batch:
                     yield partial(self._batch, batch, start)
                 yield from self._split(section, offset)
@@ -178,6 +186,9 @@ class _Writing:
                 yield partial(self._tile, stream, box, offset)
             return
         self._chunk_crcs[stream] = []
+        if stream in self._in_place and not self._wants_crc and stream.blob.checksum is None:
+            yield lambda _: self._count(stream.size)
+            return
         # Threads wait for the interpreter between calls, which favours long chunks. The 16-bit
         # kernels make many passes over several buffers, which favours ones that stay in cache.
         step = 3 * CHUNK
@@ -186,13 +197,24 @@ class _Writing:
         for start in range(0, stream.blob.size, step):
             yield partial(self._chunk, stream, start, min(step, stream.blob.size - start), offset)
 
-    def _write(self, offset: int, data: bytes | memoryview, counted: bool = True) -> None:
-        with self._file_lock:
-            if self._file is not None:
+    def _write(self, offset: int, data: bytes | memoryview) -> None:
+        if self._file is not None:
+            with self._file_lock:
                 self._file.seek(offset)
                 self._file.write(data)
-            if counted and self._advance is not None:
-                self._advance(len(data))
+        self._count(len(data))
+
+    def _patch(self, offset: int, data: bytes | memoryview) -> None:
+        """For headers and small tensors, which a clone often has as they are."""
+        if self._kept is not None and self._kept.has(offset, data):
+            self._count(len(data))
+        elif data:
+            self._write(offset, data)
+
+    def _count(self, size: int) -> None:
+        if self._advance is not None:
+            with self._file_lock:
+                self._advance(size)
 
     def _cast(self, stream: Stream, data: memoryview, worker: _Worker) -> memoryview:
         # The error of rounding says little of a weight that was quantized, and is slow to measure.
@@ -217,7 +239,10 @@ class _Writing:
             start = start // stream.source.size * stream.target.size
         if self._wants_crc:
             self._chunk_crcs[stream].append((start, len(data), crc32(data) if crc is None else crc))
-        self._write(offset + start, data)
+        if stream in self._in_place:
+            self._count(size)
+        else:
+            self._write(offset + start, data)
 
     def _run(self, run: Run, offset: int, worker: _Worker) -> None:
         data = worker.buffer(run.blob.size)
@@ -256,9 +281,10 @@ class _Writing:
             elif (made := section.make()) is not None:
                 out += made
             else:
+                self._patch(offset, memoryview(out))
                 self._late.append((offset + len(out), section))
-                out += bytes(section.size)
-        self._write(offset, memoryview(out))
+                out, offset = bytearray(), offset + len(out) + section.size
+        self._patch(offset, memoryview(out))
 
     def _checked(self, stream: Stream, data: bytes) -> bytes:
         """Check a small stream's whole data against its CRC, and make it little-endian."""

@@ -50,6 +50,12 @@ class DiskFile:
         self.identity = _identity(status)
         self._files = files
 
+    def handle(self) -> BufferedReader:
+        try:
+            return self._files.handle(self)
+        except OSError as error:
+            raise cannot_read(self.path, error) from None
+
     def read(self, offset: int, size: int) -> bytes:
         try:
             handle = self._files.handle(self)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 
 from .._errors import damaged
-from .._streaming.blobs import Blob, FarSource
+from .._streaming.blobs import FarSource
 from .._streaming.files import Files
 from .hub_client import Repository
 
@@ -19,39 +19,38 @@ class HubFile(FarSource):
         self._name = name
         self._size = repository.sizes[name]
         self._files = files
-        self._local: Blob | None = None
         self._blocks: dict[int, bytes] = {}
         self._lock = threading.RLock()
 
     @property
     def is_far(self) -> bool:  # type: ignore[override]
-        if self._local is None and not self._blocks:
+        if self.downloaded is None and not self._blocks:
             self._files.sizes[self._name] = self._size
             if self._files.wants_data or self._repository.cached(self._name):
                 self.fetch()
-        return self._local is None
+        return self.downloaded is None
 
     def fetch(self, why: str = "") -> None:
         with self._lock:
-            if self._local is None:
+            if self.downloaded is None:
                 path = self._repository.download(self._name, why)
                 blob = self._files.open(path)
                 self._files.sizes[self._name] = self._files.sizes.pop(path)
                 if blob.size != self._size:
                     raise damaged(f"{path}, in the cache, is not the size that the Hub gives")
-                self._local = blob
+                self.downloaded = blob.source
 
     def read(self, offset: int, size: int) -> bytes:
         if self.is_far:
             with self._lock:
                 return self._read_by_range(offset, size)
-        assert self._local is not None
-        return self._local.read(offset, size)
+        assert self.downloaded is not None
+        return self.downloaded.read(offset, size)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.fetch()
-        assert self._local is not None
-        self._local.source.read_into(offset, buffer)
+        assert self.downloaded is not None
+        self.downloaded.read_into(offset, buffer)
 
     def _read_by_range(self, offset: int, size: int) -> bytes:
         wanted = range(offset // _BLOCK, (offset + size - 1) // _BLOCK + 1)

@@ -35,14 +35,14 @@ def plan_streams(tensors: Iterable[Tensor]) -> Iterator[Stream]:
         yield _shared_stream(run, end)
 
 
-def _is_in_order(tensor: Tensor) -> bool:
+def is_in_order(tensor: Tensor) -> bool:
     return not (tensor.conj or tensor.neg) and is_row_major(tensor.shape, tensor.stride)
 
 
 def _is_plain(tensor: Tensor) -> bool:
     """Whether its bytes need neither rearranging nor a CRC check."""
     storage = tensor.storage
-    return storage.blob.checksum is None and not storage.big_endian and _is_in_order(tensor)
+    return storage.blob.checksum is None and not storage.big_endian and is_in_order(tensor)
 
 
 def _fits(run: list[tuple[Tensor, int]], tensor: Tensor, end: int) -> bool:
@@ -66,7 +66,7 @@ def _shared_stream(run: list[tuple[Tensor, int]], end: int) -> Run:
 
 
 def _own_stream(tensor: Tensor, count: int) -> Stream:
-    if count and not _is_in_order(tensor):
+    if count and not is_in_order(tensor):
         return Gather(tensor.view, tensor.target)
     storage, width = tensor.storage, tensor.dtype.size
     data = storage.blob.slice(tensor.offset * width, count * width)

@@ -15,6 +15,7 @@ from .._options import Options
 from .._report import Snippet
 from .._streaming.blobs import Blob
 from .._streaming.files import Files
+from .._streaming.in_place import Kept
 from .._streaming.sections import Section
 from .._tables.formats import Format
 
@@ -41,6 +42,7 @@ class OutputFile:
     weights_only: bool = True
     from_python_2: bool = False  # whether it has strings that only latin1 can decode
     check: Callable[[Path], None] | None = None  # run on the written file, before it is kept
+    kept: Kept | None = None  # once it has been written as a clone
     # For --verify: by pickle, its tensors in the order that loading builds them.
     tensors: dict[str, list[Tensor]] = field(default_factory=dict)
     keys: Sequence[str] = ()  # their names, in safetensors
