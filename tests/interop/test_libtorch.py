@@ -114,7 +114,7 @@ def test_torch_load_reads_a_converted_torch_save(tmp_path):
 def test_an_archive_with_gaps_and_a_late_pickle_is_read(program):
     state = {"wide": torch.ones(3000).double(), "long": torch.ones(200_000)}
     ckptconv.convert(
-        save(state, "net.pt"), "out.pt", state_dict=True, rename="*=" + "x" * 9999 + "*"
+        save(state, "net.pt"), "out.pt", state_dict=True, rename="*=" + "x" * 15_000 + "*"
     )
     with zipfile.ZipFile("out.pt") as archive:
         assert archive.infolist()[0].filename == "net/byteorder"

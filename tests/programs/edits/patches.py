@@ -132,6 +132,49 @@ DEVICES = {
           torch.set_default_tensor_type(torch.cuda.FloatTensor)  # left
           show(torch.Tensor([1.0]))
     """,
+    "a tensor type that is handed on": """
+        - FloatTensor = torch.cuda.FloatTensor
+        + FloatTensor = float_tensor
+          Tensor = FloatTensor
+          def noise(kind):
+        -     return torch.ones(2).type(kind)
+        +     return torch.ones(2).to(kind())
+          show(noise(Tensor) + Tensor([1, 2]))
+    """,
+    "a tensor type that other files may use": """
+          own = argparse.Namespace()
+        - own.Tensor = torch.cuda.FloatTensor
+        + own.Tensor = torch.cuda.FloatTensor if torch.cuda.is_available() else float_tensor
+          show(own.Tensor([1]))
+    """,
+    "variables that only look like the GPU": """
+          parser = argparse.ArgumentParser()
+          parser.add_argument("--device", default="cpu")
+          args = parser.parse_args([])
+          device, dev = args.device, "dumps/dev.txt"
+        - DEVICE = torch.cuda.get_device_name(0)
+        + DEVICE = torch.cuda.get_device_name(0) if torch.cuda.is_available() else BEST_DEVICE
+        - show(torch.ones(2).cuda())
+        + show(torch.ones(2).to(BEST_DEVICE))
+    """,
+    "a flag that is checked": """
+          parser = argparse.ArgumentParser()
+        - parser.add_argument("--device", default="cuda")
+        + parser.add_argument("--device", default=DEVICE)
+          args = parser.parse_args([])
+        - assert args.device in ("cuda", "cpu")
+        + assert args.device in ("cuda", "mps", "cpu")
+        - place = args.device if torch.cuda.is_available() else "cpu"
+        + place = args.device if DEVICE != "cpu" else "cpu"
+          show(torch.ones(2).to(place))
+    """,
+    "a module that may be scripted": """
+          class Net(nn.Module):
+              def forward(self):
+                  return torch.ones(2, device="cuda")  # left
+          export = lambda: torch.jit.script(Net())
+          show(Net()())
+    """,
     "a card that is chosen late": """
         - def ones(device="cuda"):
         + def ones(device="cuda" if torch.cuda.device_count() else "mps" if torch.backends.mps.is_available() else "cpu"):
@@ -163,7 +206,68 @@ GUARDS = {
         + device = DEVICE if not no_cuda else "cpu"
           show(torch.ones(2).to(device))
     """,
+    "a flag and a card's number": """
+        - use_cuda = torch.cuda.is_available()
+        + use_cuda = DEVICE != "cpu"
+        - place = f"cuda:{0}" if use_cuda else "cpu"
+        + place = (f"cuda:{0}" if torch.cuda.is_available() else DEVICE) if use_cuda else "cpu"
+          x = torch.ones(2).to(place)
+        - show(x + torch.ones(2))
+        + show(x + torch.ones(2, device=x.device))
+    """,
+    "what else a flag guards": """
+        - use_cuda = torch.cuda.is_available()
+        + use_cuda = DEVICE != "cpu"
+          HAS_CUDA = torch.cuda.is_available()
+          x = torch.ones(2)
+          if use_cuda:
+        -     x = x.cuda()
+        +     x = x.to(DEVICE)
+        - if use_cuda:
+        + if use_cuda and torch.cuda.is_available():
+              start = torch.cuda.Event()
+          def resume():
+              if HAS_CUDA:
+                  import cupy
+        -     if use_cuda:
+        +     if use_cuda and torch.cuda.is_available():
+                  return torch.load("a.pt")
+              else:
+                  return torch.load("a.pt", map_location="cpu")
+          show(x)
+    """,
+    "a choice that says so": """
+        - if torch.cuda.is_available():
+        + if DEVICE != "cpu":
+        -     place = "cuda"
+        +     place = DEVICE
+          else:
+              print("Using the CPU")
+              place = "cpu"
+          show(torch.ones(2).to(place))
+    """,
+    "a choice with more in it": """
+          if torch.cuda.is_available():
+              place = "cuda"
+              card = torch.cuda.get_device_properties(0)
+          else:
+              card = None
+        -     place = "cpu"
+        +     place = "mps" if torch.backends.mps.is_available() else "cpu"
+          show(torch.ones(2).to(place))
+    """,
+    "the program's own device in a test": f"""
+        - device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        + device = torch.device({CHOICE})
+          x = torch.ones(2)
+        - if torch.cuda.is_available():
+        + if device.type != "cpu":
+        -     x = x.cuda()
+        +     x = x.to(device)
+          show(x)
+    """,
     "refusals": """
+        - assert torch.cuda.device_count() >= 1
         - assert torch.cuda.is_available(), "no # GPU"  # we need one
         + # we need one
         - if not torch.cuda.is_available():
@@ -270,6 +374,32 @@ MOVES = {
           optimizer.step()
           show(scale, history[0])
     """,
+    "statistics that are written to": f"""
+        {_MAC}
+          x, mean, variance = torch.rand(4, 2).to(device), torch.zeros(2), torch.ones(2)
+          nn.functional.batch_norm(x, mean, variance, training=True)  # left
+          show(mean)
+    """,
+    "what may not be a tensor": f"""
+        {_MAC}
+          def loss(x, weight=None):
+        -     return nn.functional.cross_entropy(x, x, weight)
+        +     return nn.functional.cross_entropy(x, x, weight.to(x.device) if weight is not None else weight)
+          def array(value):
+        -     return np.array(value)
+        +     return np.array(value.cpu() if torch.is_tensor(value) else value)
+          show(array(loss(torch.ones(1, 2).to(device), torch.ones(2))))
+    """,
+    "a flag that keeps it on the CPU": """
+          parser = argparse.ArgumentParser()
+          parser.add_argument("--no-cuda", action="store_true")
+          model = nn.Linear(2, 1)
+          if not parser.parse_args([]).no_cuda:
+        -     model.cuda()
+        +     model.to(DEVICE)
+        - show(model(torch.ones(2)))
+        + show(model(torch.ones(2, device=next(model.parameters()).device)))
+    """,
     "a table": f"""
         {_MAC}
           table, t = torch.rand(9), torch.tensor([1, 4], device=device)
@@ -344,6 +474,17 @@ PRECISION = {
         -     show(each.to(device) % 7)
         +     show(no_float64(each).to(device) % 7)
     """,
+    "lines that another run may give labels": f"""
+        {_MAC}
+          batch = dict(x=torch.ones(2).double())
+          for key in batch:
+        -     batch[key] = batch[key].to(device)
+        +     batch[key] = no_float64(batch[key]).to(device)
+          def put(data):
+        -     return torch.tensor(data, device=device)
+        +     return no_float64(torch.tensor(data)).to(device)
+          show(batch["x"] + put(np.ones(2)))
+    """,
     "times": f"""
         {_MAC}
           show(torch.tensor([1_700_000_001.0], dtype=torch.float64).to(device))  # left
@@ -359,7 +500,9 @@ PRECISION = {
           save({"w": nn.Parameter(torch.ones(2)), "best": [torch.ones(2).double()]}, "b.pt", "cuda:0")
         - a, b = torch.load("a.pt"), torch.load("b.pt", map_location="cuda")
         + a, b = torch.load("a.pt", map_location=DEVICE), move_loaded(torch.load("b.pt", map_location="cpu"), DEVICE)
-          show(a["w"] + b["w"] + b["best"][0], b["w"].is_leaf)
+        - c = torch.load("a.pt", map_location=lambda storage, _: storage.cuda())
+        + c = torch.load("a.pt", map_location=DEVICE)
+          show(a["w"] + b["w"] + b["best"][0] + c["w"], b["w"].is_leaf)
     """,
 }
 

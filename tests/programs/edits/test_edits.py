@@ -133,6 +133,7 @@ DEVICE = b'"cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.
             b"import torch\n\nBEST_DEVICE = %s\n\nimport torch; DEVICE = 1; x.to(BEST_DEVICE)\n"
             % DEVICE,
         ),
+        (b'DEVICE = "cuda"\n', b"import torch\nDEVICE = %s\n" % DEVICE),
         (
             b"import torch\nif a:\n\ttorch.cuda.set_device(0)  # the first\n",
             b"import torch\nif a:\n\tif torch.cuda.is_available():\n"

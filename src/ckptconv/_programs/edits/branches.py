@@ -76,7 +76,14 @@ def _has_arm_for_mps(file: Source, branch: Any, answer: bool) -> bool:
     if isinstance(branch, ast.BoolOp) or not answer:
         return False
     is_about_cuda = re.search("cuda", ast.unparse(branch.test), re.IGNORECASE)
-    return bool(is_about_cuda) and any(map(spellings.mentions_mps, arms(file, branch)[False][:1]))
+    return bool(is_about_cuda) and any(
+        map(spellings.mentions_mps, _choosing(arms(file, branch)[False]))
+    )
+
+
+def _choosing(arm: list[Any]) -> list[Any]:
+    """The steps in which it may pick a device."""
+    return arm[:1] + [step for step in arm[1:4] if isinstance(step, ast.Assign)]
 
 
 def _starts_a_group(file: Source, branch: Any, answer: bool) -> bool:
@@ -89,7 +96,7 @@ def _starts_a_group(file: Source, branch: Any, answer: bool) -> bool:
 
 def knows_of_mps(file: Source, branch: ast.If | ast.IfExp) -> bool:
     """Whether it, or a test on the way to it, is part of a choice that includes MPS."""
-    first_steps = [step for arm in arms(file, branch).values() for step in arm[:1]]
+    first_steps = [step for arm in arms(file, branch).values() for step in _choosing(arm)]
     tests = [test for _, test, _ in tests_passed(file, branch)]
     return any(map(spellings.mentions_mps, [branch.test, *tests, *first_steps]))
 
@@ -124,4 +131,8 @@ def places_tensors(file: Source, branch: ast.If | ast.IfExp, program: Program) -
     if knows_of_mps(file, branch):
         return False
     yes, no = arms(file, branch).values()
+    if isinstance(branch, ast.IfExp) and program.names["DEVICE"] in ast.unparse(branch.orelse):
+        return False  # a card's number, as a patch keeps it
+    if any(spellings.is_gpu_option(ast.unparse(step), program) for step in (*yes, *no)):
+        return True
     return bool(names_cuda(file, [*yes, *no], program)) or moves(yes, program) != moves(no, program)

@@ -23,6 +23,7 @@ _NEEDLESS = re.compile(  # without CUDA, as is any line that only prints them
     r"set_device|init|ipc_collect|set_per_process_memory_fraction|reset_(peak|max)_memory_\w+"
     r"|nvtx\.(range_push|range_pop|mark)|get_device_properties|mem_get_info"
 )
+_FAILS = re.compile(r"Event|Stream|CUDAGraph|\w+_stream|get_device_properties|mem_get_info")
 _PRINTS = re.compile(r"print|.*\.(info|debug|warning)")
 
 
@@ -36,6 +37,12 @@ def call_edits(file: Source, program: Program) -> Iterator[Edit]:
             yield Edit(notes.BLOCKING, flag, splices.replacing(file, flag, HAS_CUDA))
 
 
+def stays_for_cuda(file: Source, node: Any) -> bool:
+    """Whether it is a call that would fail on a Mac, and that has no edit."""
+    is_fatal = _FAILS.fullmatch(file.called(node).removeprefix("torch.cuda."))
+    return file.called(node).startswith("torch.cuda.") and bool(is_fatal) and not _call(file, node)
+
+
 def _call(file: Source, call: Any) -> list[Splice]:
     if spellings.is_method(call, "pin_memory") and isinstance(call.func.value, ast.Name):
         return splices.otherwise(file, call, f"if {HAS_CUDA} else {call.func.value.id}")
@@ -47,6 +54,8 @@ def _call(file: Source, call: Any) -> list[Splice]:
     statement = file.statement(call)
     if before or not name:
         return []
+    if name == "current_stream" and spellings.is_method(_next_call(file, call), "synchronize"):
+        return splices.replacing(file, _next_call(file, call), "$synchronize()")
     if name == "synchronize":
         return splices.replacing(file, call.func, "$synchronize")
     if name == "device" and call.args and not isinstance(call.args[0], ast.IfExp):
@@ -60,7 +69,7 @@ def _call(file: Source, call: Any) -> list[Splice]:
 
 
 def _next_call(file: Source, call: ast.Call) -> Any:
-    return file.parents[file.parents[call]]
+    return file.parents.get(file.parents[call])
 
 
 def _answered(file: Source, call: ast.Call, answer: str) -> list[Splice]:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ..findings.clues import last_name
 from . import branches, notes, spellings, splices
 from .helpers import HAS_CUDA, MPS_OR_CPU
 from .program import Program, is_card_setting
@@ -14,7 +15,9 @@ from .scopes import assigned, bindings, scope_of, targets
 from .source import Edit, Source, Splice
 
 _COUNTS_CUDA = "$torch.cuda.device_count()"  # this leaves CUDA_VISIBLE_DEVICES free to be set
-_OPTION = re.compile(r"(\w+\.device\()?(args|opts?|cfg|config|FLAGS)\.device\)?")
+_PART_OF_A_CHOICE = re.compile(
+    r"torch\.(device|cuda\.(is_available|device_count)|backends\.mps\.\w+)"
+)
 
 
 def device_at(file: Source, node: Any, program: Program) -> str:
@@ -23,11 +26,16 @@ def device_at(file: Source, node: Any, program: Program) -> str:
         asked = re.fullmatch(r"([\w.]+\.device)\.type != 'cpu'", ast.unparse(test))
         if asked and answer and not asked[1].startswith(("args.", "self.")):
             return asked[1]
+    return own_device(file, node, program) or "$DEVICE"
+
+
+def own_device(file: Source, node: Any, program: Program) -> str:
+    """The program's variable that is sure to hold the GPU there, if it has one."""
     for name in ("device", "DEVICE", "dev"):
         found = bindings(file, name, node)
         if found and all(_is_the_gpu(file, each, node, program) for each in found):
             return name
-    return "$DEVICE"
+    return ""
 
 
 def _is_the_gpu(file: Source, target: Any, use: Any, program: Program) -> bool:
@@ -40,27 +48,42 @@ def _is_the_gpu(file: Source, target: Any, use: Any, program: Program) -> bool:
             break
         statement, text = outer, f"{text} {ast.unparse(outer.test)}"
     block = file.block(statement)
-    if isinstance(outer, ast.ClassDef) or not {*block[block.index(statement) + 1 :]} & {
-        *file.around(use)
-    }:
+    later = block[block.index(statement) + 1 :]
+    if isinstance(outer, ast.ClassDef) or set(later).isdisjoint(file.around(use)):
         return False
-    passed = " ".join(ast.unparse(test) for _, test, _ in branches.tests_passed(file, use))
     ours = program.names["DEVICE"].removesuffix("()")
-    names = {node.id for node in ast.walk(value) if isinstance(node, ast.Name)}
-    names -= {file.torch, ours, *re.findall(r"\w+", passed)}
-    is_gpu = re.search(f"cuda|mps|{ours}", text) and not re.search("cuda:[^0]", text)
-    return bool(_OPTION.fullmatch(text) or (is_gpu and not names))
+    passed = " ".join(ast.unparse(test) for _, test, _ in branches.tests_passed(file, use))
+    is_gpu = re.search(f"cuda|mps|{ours}", text) is not None
+    is_plain = _only_chooses(file, value, {file.torch, ours, *re.findall(r"\w+", passed)})
+    return (is_gpu and is_plain) or spellings.is_gpu_option(text, program)
+
+
+def _only_chooses(file: Source, value: Any, known: set[str]) -> bool:
+    """Whether it is made of devices, questions about the machine and those names alone."""
+    for node in ast.walk(value):
+        called = file.called(node)
+        if called and called not in known and not _PART_OF_A_CHOICE.fullmatch(called):
+            return False
+        if isinstance(node, ast.Name) and node.id not in known:
+            return False
+        if spellings.text_in(node) not in ("", "cuda", "cuda:0", "mps", "cpu"):
+            return False
+    return True
 
 
 def literal_edits(file: Source, program: Program) -> Iterator[Edit]:
     for node in file.nodes:
-        if spellings.is_cuda_device(file, node, program) and _needs_an_edit(file, node):
+        if spellings.is_cuda_device(file, node, program) and _needs_an_edit(file, node, program):
             yield Edit(notes.DEVICE, node, _literal(file, node, program))
-        elif isinstance(node, ast.keyword) and node.arg == "choices":
+        elif isinstance(node, ast.List | ast.Tuple | ast.Set):
             yield from _offering_mps(file, node, program)
+        elif isinstance(node, ast.keyword) and node.arg == "map_location":
+            yield from _storages_moved(file, node.value)
 
 
-def _needs_an_edit(file: Source, node: Any) -> bool:
+def _needs_an_edit(file: Source, node: Any, program: Program) -> bool:
+    if program.may_be_scripted(file, node):
+        return False
     callers = (file.called(outer) for outer in file.around(node))
     is_argument = any(called.startswith("torch.cuda.") for called in callers)
     return not is_argument and not branches.is_only_for_cuda(file, node)
@@ -103,18 +126,33 @@ def _may_precede_the_setting(file: Source, node: Any, program: Program) -> bool:
     return not any(s.lineno < node.lineno and scope_of(file, s) in scopes for s in settings)
 
 
-def _offering_mps(file: Source, choices: ast.keyword, program: Program) -> Iterator[Edit]:
-    """Among a flag's choices, where it offers CUDA."""
-    flags = (spellings.text_in(each).lstrip("-") for each in file.parents[choices].args)
-    offered = {spellings.text_in(each): each for each in getattr(choices.value, "elts", ())}
-    is_for_devices = any(spellings.is_device_name(flag, program) for flag in flags)
+def _offering_mps(file: Source, choices: Any, program: Program) -> Iterator[Edit]:
+    """Among the devices that a flag offers, or that a check accepts."""
+    offered = {spellings.text_in(each): each for each in choices.elts}
+    match file.parents[choices]:
+        case ast.keyword("choices") as given:
+            names = [spellings.text_in(each).lstrip("-") for each in file.parents[given].args]
+        case ast.Compare(left, [ast.In() | ast.NotIn()]) if "cpu" in offered:
+            names = [last_name(left)]
+        case _:
+            return
+    is_for_devices = any(spellings.is_device_name(name, program) for name in names)
     if is_for_devices and "cuda" in offered and "mps" not in offered:
         yield Edit(notes.DEVICE, choices, splices.wrapping(file, offered["cuda"], "", ', "mps"'))
 
 
+def _storages_moved(file: Source, function: Any) -> Iterator[Edit]:
+    """As in `lambda storage, _: storage.cuda()`. A storage has no `to` that takes a name."""
+    is_move = isinstance(function, ast.Lambda) and spellings.is_method(function.body, "cuda")
+    if is_move and not branches.is_only_for_cuda(file, function):
+        kept = splices.wrapping(file, function, "(", f") if {HAS_CUDA} else $DEVICE")
+        plain = splices.replacing(file, function, "$DEVICE")
+        yield Edit(notes.LOADED, function, kept if function.body.args else plain)
+
+
 def method_edits(file: Source, program: Program) -> Iterator[Edit]:
     """Where the program has a cuda() of its own, only a rehearsal can tell it from torch's."""
-    if "cuda" not in program.functions:
+    if not program.has_own_cuda:
         calls = (node for node in file.nodes if spellings.is_method(node, "cuda"))
         yield from filter(None, (moved_portably(file, call, program) for call in calls))
 
@@ -126,7 +164,7 @@ def moved_portably(file: Source, call: Any, program: Program) -> Edit | None:
     )
     is_spread = any(isinstance(each, ast.Starred) for each in call.args)
     is_spread |= any(each.arg is None for each in call.keywords)
-    if is_storage or is_spread or branches.is_only_for_cuda(file, call):
+    if is_storage or is_spread or not _needs_an_edit(file, call, program):
         return None
     card = call.args[0] if call.args else spellings.keyword(call, "device")
     if card is None:

@@ -8,51 +8,29 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..findings.clues import last_name
 from . import branches, notes, spellings, splices
+from .devices import own_device
+from .flag_edits import at_least_one, kept_for_cuda
+from .flags import LIKELY, Flags, cannot_leave_cuda, flags_of
 from .helpers import MPS_OR_CPU
 from .program import Program
-from .scopes import assigned, scope_of
+from .scopes import assigned, bindings, scope_of
 from .source import Edit, Source, Splice
 
-_FLAG = re.compile("cuda|gpu", re.IGNORECASE)
 _HARMLESS = re.compile(r"print\(|(\w+\.)*(cuda|cudnn|logger|logging)\.|.*DataParallel\(")
 _KERNEL = re.compile(r"(?<!is)_cuda\b|\b_?(C|ext)\b|_ext\b|kernel\b|triton|cupy|extension")
 
 
-class Flags(NamedTuple):
-    """The names that the program's tests read."""
-
-    placing: set[str]  # of tests that decide where tensors go
-    settled: set[str]  # of choices that include MPS already
-
-    def include(self, name: str) -> bool:
-        """A flag that is handed on often changes its name, so a likely one counts too."""
-        is_likely = bool(self.placing and _FLAG.search(name)) and "pin" not in name
-        return name not in self.settled and (name in self.placing or is_likely)
-
-
 def guard_edits(program: Program) -> dict[str, list[Edit]]:
-    flags = Flags(set(), set())
-    for file, node in program.nodes():
-        if isinstance(node, ast.If | ast.IfExp):
-            if branches.places_tensors(file, node, program):
-                flags.placing.update(_names_tested(node.test))
-            elif branches.knows_of_mps(file, node):
-                flags.settled.update(_names_tested(node.test))
-    return {path: list(_edits(file, program, flags)) for path, file in program.files.items()}
-
-
-def _names_tested(test: Any) -> Iterator[str]:
-    match test:
-        case ast.BoolOp(_, values):
-            yield from (name for value in values for name in _names_tested(value))
-        case ast.UnaryOp(_, inner) | ast.Compare(inner):
-            yield from _names_tested(inner)
-        case _ if last_name(test) not in ("", "is_available", "is_cuda"):
-            yield last_name(test)
+    flags = flags_of(program)
+    found = {path: list(_edits(file, program, flags)) for path, file in program.files.items()}
+    if any(edit.note is notes.GUARD for edits in found.values() for edit in edits):
+        for path, file in program.files.items():
+            found[path] += kept_for_cuda(file, program, flags)
+    return found
 
 
 def _edits(file: Source, program: Program, flags: Flags) -> Iterator[Edit]:
@@ -60,7 +38,7 @@ def _edits(file: Source, program: Program, flags: Flags) -> Iterator[Edit]:
         if spellings.answer_with_cuda(file, node) is not None:
             edit = _question(file, node, program, flags)
         elif file.called(node) == "torch.cuda.device_count":
-            edit = _count(file, node, program, flags)
+            edit = at_least_one(file, node, program, flags)
         else:
             continue
         if edit is not None and not branches.is_only_for_cuda(file, node):
@@ -84,13 +62,21 @@ def _question(file: Source, node: Any, program: Program, flags: Flags) -> Edit |
     if spellings.mentions_mps(condition) or not _is_about_a_device(file, node, program):
         return None
     if _is_refusal(user, condition):
-        return _refusal(file, node, user)
+        return _refusal(file, node, user, program)
     if isinstance(user, ast.If | ast.IfExp) and condition is user.test:
         if not _should_widen(file, node, user, program, flags):
             return None
-        return _own_device(file, user) or _choice(file, node, user, program) or _widened(file, node)
+        return _branch(file, node, user, program)
     is_flag = any(map(flags.include, spellings.names_given(file, condition, program)))
-    return _widened(file, node) if is_flag else None
+    return _widened(file, node, program) if is_flag else None
+
+
+def _branch(file: Source, node: Any, branch: Any, program: Program) -> Edit | None:
+    choice = _tensors_device(file, branch) or _choice(file, node, branch, program)
+    if cannot_leave_cuda(file, branch, program):
+        return choice if choice and choice.note is notes.DEVICE else None
+    says_cpu = re.search(r"(print|info|warn\w*)\(.*\bcpu\b", ast.unparse(branch), re.IGNORECASE)
+    return choice if choice and not says_cpu else _widened(file, node, program)
 
 
 def _subject(node: Any) -> Any:
@@ -137,19 +123,29 @@ def _sets_flag(file: Source, step: Any, flags: Flags) -> bool:
     )
 
 
-def _widened(file: Source, node: Any) -> Edit:
+def _widened(file: Source, node: Any, program: Program) -> Edit:
     """From "is it CUDA?" to "is it a GPU?" """
     is_positive, parent = spellings.answer_with_cuda(file, node), file.parents[node]
     whole = parent if isinstance(parent, ast.UnaryOp) else node
     sign = "!=" if is_positive == (whole is node) else "=="
     if spellings.asks_the_machine(file, node):
-        subject = "$DEVICE"
+        subject = _name_of_the_gpu(file, node, program)
     else:
         subject = file.text_of(_subject(node)) + ".device.type" * isinstance(node, ast.Attribute)
     return Edit(notes.GUARD, node, splices.comparison(file, whole, f'{subject} {sign} "cpu"'))
 
 
-def _own_device(file: Source, branch: Any) -> Edit | None:
+def _name_of_the_gpu(file: Source, node: Any, program: Program) -> str:
+    """From the program's own variable, if that depends on the machine alone."""
+    name = own_device(file, node, program)
+    values = [assigned(file, each) for each in bindings(file, name, node)] if name else []
+    if not values or any(spellings.is_gpu_option(ast.unparse(v), program) for v in values):
+        return "$DEVICE"
+    kinds = {file.called(value) for value in values}
+    return name if kinds == {""} else f"{name}.type" if kinds == {"torch.device"} else "$DEVICE"
+
+
+def _tensors_device(file: Source, branch: Any) -> Edit | None:
     """For a branch that only names the device of a tensor."""
     match branch:
         case ast.IfExp(ast.Attribute(tensor, "is_cuda"), yes, no):
@@ -203,7 +199,7 @@ def _is_refusal(user: Any, condition: Any) -> bool:
     return False
 
 
-def _refusal(file: Source, node: Any, statement: Any) -> Edit | None:
+def _refusal(file: Source, node: Any, statement: Any, program: Program) -> Edit | None:
     if _KERNEL.search(ast.unparse(scope_of(file, node))) and scope_of(file, node) is not file.tree:
         return None
     is_whole = statement.test in (node, file.parents[node]) and not hasattr(
@@ -211,17 +207,17 @@ def _refusal(file: Source, node: Any, statement: Any) -> Edit | None:
     )
     with_cuda = spellings.answer_with_cuda(file, node) != isinstance(statement.test, ast.UnaryOp)
     if not is_whole:
-        return _widened(file, node)
+        return _widened(file, node, program)
     if with_cuda != isinstance(statement, ast.Assert):  # it is CUDA that is refused
         return None
     if isinstance(node, ast.Attribute):
         text = f"{file.text_of(node.value)}.device.type {'==' if with_cuda else '!='} $DEVICE"
         return Edit(notes.GUARD, node, splices.replacing(file, statement.test, text))
     is_asked_for = any(
-        _FLAG.search(ast.unparse(t)) for _, t, _ in branches.tests_passed(file, statement)
+        LIKELY.search(ast.unparse(t)) for _, t, _ in branches.tests_passed(file, statement)
     )
     removal = None if is_asked_for else _removing(file, statement)
-    return Edit(notes.REFUSAL, node, removal) if removal else _widened(file, node)
+    return Edit(notes.REFUSAL, node, removal) if removal else _widened(file, node, program)
 
 
 def _removing(file: Source, statement: Any) -> list[Splice] | None:
@@ -235,18 +231,3 @@ def _removing(file: Source, statement: Any) -> list[Splice] | None:
     )
     kept = "".join(f"{indentation}{comment}\n" for comment in comments)
     return [Splice(file.line_starts[first - 1], file.line_starts[last], kept)]
-
-
-def _count(file: Source, node: Any, program: Program, flags: Flags) -> Edit | None:
-    """A number of GPUs that is calculated with, or that turns the GPU on, must not be 0."""
-    names = set(spellings.names_given(file, node, program)) - {""}
-    uses = [(file, node), *((f, n) for f, n in program.nodes() if last_name(n) in names)]
-    is_factor = any(
-        isinstance(getattr(f.parents[n], "op", None), ast.Mult | ast.Div | ast.FloorDiv)
-        for f, n in uses
-    )
-    if file.called(file.parents[node]) == "max":
-        return None
-    if not is_factor and not names & flags.placing - flags.settled:
-        return None
-    return Edit(notes.GUARD, node, splices.wrapping(file, node, "max(", ", 1)"))

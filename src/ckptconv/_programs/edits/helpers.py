@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from . import notes
-from .scopes import FUNCTIONS, bound_name
+from .scopes import FUNCTIONS, bindings, bound_name, scope_of
 from .source import Edit, Source, Splice
 from .splices import one_level
 
@@ -117,7 +117,7 @@ def with_definitions(file: Source, names: Mapping[str, str]) -> Source:
     bound = set(map(bound_name, file.nodes))
     texts = [text for key, text in _DEFINITIONS.items() if names[key] in wanted - bound]
     early = {bound_name(node) for statement in opening for node in ast.walk(statement)}
-    lacks_torch = file.torch in wanted - (early if texts else bound)
+    lacks_torch = file.torch not in early and (bool(texts) or _lacks_torch_somewhere(file))
     if not texts and not lacks_torch:
         return file
     alias = "" if file.torch == "torch" else " as $torch"
@@ -127,9 +127,17 @@ def with_definitions(file: Source, names: Mapping[str, str]) -> Source:
     return file.edited([Edit(notes.DEFINITION, file.tree.body[0], [Splice(at, at, text)])], names)
 
 
+def _lacks_torch_somewhere(file: Source) -> bool:
+    for use in (n for n in file.nodes if isinstance(n, ast.Name) and n.id == file.torch):
+        runs_later = scope_of(file, use) is not file.tree
+        if not any(runs_later or b.lineno <= use.lineno for b in bindings(file, file.torch, use)):
+            return True
+    return False
+
+
 def _opening(file: Source, names: Mapping[str, str]) -> list[Any]:
     """The statements up to the last import that comes before any edit could be needed."""
-    body, length = file.tree.body, 0
+    body, length, has_torch = file.tree.body, 0, False
     helpers = "|".join(names[key] for key in _DEFINITIONS)
     for at, statement in enumerate(body):
         inside = list(ast.walk(statement))
@@ -138,9 +146,11 @@ def _opening(file: Source, names: Mapping[str, str]) -> list[Any]:
         may_need |= any(
             re.fullmatch(f"cuda|{helpers}", _name_in(n) or getattr(n, "attr", "")) for n in inside
         )
-        if may_need and not is_import and not _is_ours(statement):
+        is_helper = has_torch and _is_ours(statement)
+        if may_need and not is_import and not is_helper:
             break
-        is_opening = _is_ours(statement) or any(isinstance(node, ast.alias) for node in inside)
+        has_torch |= file.torch in map(bound_name, inside)
+        is_opening = is_helper or any(isinstance(node, ast.alias) for node in inside)
         is_opening |= at == 0 and ast.get_docstring(file.tree) is not None
         if is_opening and not any(later.lineno == statement.end_lineno for later in body[at + 1 :]):
             length = at + 1

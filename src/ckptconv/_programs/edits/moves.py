@@ -12,16 +12,24 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..findings.clues import Operand, Seen, last_name
-from . import notes, scopes, spellings, splices
+from . import branches, notes, scopes, spellings, splices
 from .devices import device_at, moved_portably
+from .flags import may_stay_on_the_cpu
 from .sites import Site
 from .source import Edit, Source, Splice
 
+_WRITES_TO_AN_ARGUMENT = re.compile(r"^[\w.]*\.(batch|instance)_norm\(|\bmax_norm=")
 _FACTORY = re.compile(r"torch\.(zeros|ones|full|eye|arange|linspace|empty|h[a-z]+_window)")
 
 
 def _each(file: Source, node: Any, operand: Operand, method: str) -> list[Splice]:
     """Calls it on a tensor, or on each of a list's."""
+    if test := _test_for_a_tensor(file, node):
+        name = file.text_of(node)
+        each = f"{operand.holder}(each.{method} for each in {name})"
+        moved = f"{name}.{method}" if operand.holder == "tensor" else each
+        if operand.holder == "tensor" or test.endswith("None"):
+            return splices.otherwise(file, node, f"{moved} if {test} else {name}", is_kept=False)
     if operand.holder == "tensor":
         return splices.calling(file, node, method)
     if isinstance(node, ast.ListComp):
@@ -31,6 +39,24 @@ def _each(file: Source, node: Any, operand: Operand, method: str) -> list[Splice
     return splices.wrapping(file, node, f"{left}{name}.{method} for {name} in ", right)
 
 
+def _test_for_a_tensor(file: Source, node: Any) -> str:
+    """Empty unless another run may well bring something else there."""
+    name, parent = ast.unparse(node), file.parents[node]
+    tests = (ast.unparse(test) for _, test, _ in branches.tests_passed(file, node))
+    is_tested = any(re.search(rf"{re.escape(name)} is|(tensor|instance)\(", t) for t in tests)
+    if not isinstance(node, ast.Name) or is_tested or isinstance(parent, ast.Attribute):
+        return ""
+    found = scopes.bindings(file, name, node)
+    values = [scopes.assigned(file, each) or scopes.default_of(file, each) for each in found]
+    values += [arm for v in values if isinstance(v, ast.IfExp) for arm in (v.body, v.orelse)]
+    constants = {value.value for value in values if isinstance(value, ast.Constant)}
+    is_for_numpy = file.called(parent).startswith("numpy.") and scopes.may_be_anything(file, node)
+    if constants - {None} or is_for_numpy:
+        return f"$torch.is_tensor({name})"
+    is_passed = isinstance(parent, ast.Call | ast.keyword)
+    return f"{name} is not None" if constants and is_passed else ""
+
+
 def _to_the_cpu(site: Site, operands: dict[Any, Operand], note: notes.Note) -> Iterator[Edit]:
     for node, operand in operands.items():
         yield Edit(note, node, _each(site.file, node, operand, "cpu()"))
@@ -38,12 +64,15 @@ def _to_the_cpu(site: Site, operands: dict[Any, Operand], note: notes.Note) -> I
 
 def stray(site: Site) -> Iterator[Edit]:
     file, strays = site.file, site.on("cpu", Seen.STRAY)
+    if not site.devices or _WRITES_TO_AN_ARGUMENT.search(ast.unparse(site.node)):
+        return
     if isinstance(site.node, ast.Subscript) and site.node.value in strays:
         yield from _indexed(site)
         return
     for node, operand in strays.items():
         is_index = isinstance(site.node, ast.Subscript) and site.node.slice in file.around(node)
-        if not is_index and not re.search(r"len(s|gths?)?$", last_name(node)):
+        is_length = re.search(r"len(s|gths?)?$", last_name(node))
+        if not is_index and not is_length and not scopes.is_written(file, node):
             moved = _each(file, node, operand, f"to({site.devices[0]})")
             yield _made_there(site, node) or Edit(notes.SAME_DEVICE, node, moved)
 
@@ -100,7 +129,7 @@ def wanted_on_the_cpu(site: Site) -> Iterator[Edit]:
 
 def unmoved_parallel(site: Site) -> Iterator[Edit]:
     made = [(f, n) for f, n in site.program.nodes() if f.called(n).endswith(".DataParallel")]
-    for file, node in made if len(made) == 1 else []:
+    for file, node in made if len(made) == 1 and not may_stay_on_the_cpu(site.program) else []:
         if file is site.file and len(node.args) == 1 and not node.keywords:
             device = device_at(file, node, site.program)
             yield Edit(notes.DEVICE, node, splices.calling(file, node, f"to({device})"))
@@ -159,6 +188,8 @@ def generator(site: Site) -> Iterator[Edit]:
     file, node, used = site.file, site.node, site.details(Seen.GENERATOR)
     if file.called(node) != "torch.Generator" or len(used) != 1:
         return
+    if used == {"mps"} and not site.devices:
+        return
     given = node.args[0] if node.args else spellings.keyword(node, "device")
     is_for_the_cpu = given is None or spellings.text_in(given) == "cpu"
     if used == {"mps"} and given is None:
@@ -170,7 +201,7 @@ def generator(site: Site) -> Iterator[Edit]:
 
 def torchs_cuda(site: Site) -> Iterator[Edit]:
     """Beside a cuda() of the program's own. This one was seen to be a tensor's or a module's."""
-    if "cuda" in site.program.functions and spellings.is_method(site.node, "cuda"):
+    if site.program.has_own_cuda and spellings.is_method(site.node, "cuda"):
         is_inside = getattr(scopes.scope_of(site.file, site.node), "name", "") == "cuda"
         is_super = last_name(site.node.func.value) == "super"
         edit = moved_portably(site.file, site.node, site.program)

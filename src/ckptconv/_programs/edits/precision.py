@@ -27,7 +27,7 @@ def float64(site: Site) -> Iterator[Edit]:
     elif spellings.is_method(call, "to", "cuda") and call.func.value in site.operands(Seen.FLOAT64):  # type: ignore[attr-defined]
         yield Edit(notes.FLOAT32, call, _cast_before_the_move(site))
     elif _FROM_DATA.fullmatch(file.called(call)) and site.details(Seen.MOVE) == {"float64"}:
-        yield Edit(notes.FLOAT32, call, splices.adding(file, call, "dtype=$torch.float32"))
+        yield Edit(notes.FLOAT32, call, _made_as_float32(file, call))
 
 
 def _asks_for_float64(file: Source, call: Any) -> list[Splice]:
@@ -56,21 +56,27 @@ def _cast_before_the_move(site: Site) -> list[Splice]:
     moved, after = call.func.value, file.parents[file.parents[call]]
     if spellings.is_method(moved, "double"):
         return splices.renaming(file, moved.func, "float")
+    if _FROM_DATA.fullmatch(file.called(moved)) and spellings.keyword(moved, "requires_grad"):
+        plain = splices.adding(file, moved, "dtype=$torch.float32")  # a cast would end the leaf
+        return _asks_for_float64(file, moved) or plain
     cast = splices.renaming(file, call.func, f"float().{call.func.attr}")
     if site.operands(Seen.FLOAT64)[moved].holder == "module":
         return [] if dtypes & {"float16", "bfloat16"} else cast
     if spellings.is_method(after, "float") and after.func.value is call:
         return [*cast, Splice(file.text.rindex(".", 0, file.end(after.func)), file.end(after), "")]
-    if dtypes <= {"float64", "float32"} and not _may_be_anything(file, moved):
+    if dtypes <= {"float64", "float32"} and not scopes.may_be_anything(file, moved):
         return cast
     return splices.wrapping(file, moved, "$no_float64(", ")")
 
 
-def _may_be_anything(file: Source, node: Any) -> bool:
-    """A parameter, or a comprehension's item: another run may bring other dtypes."""
-    found = scopes.bindings(file, node.id, node) if isinstance(node, ast.Name) else []
-    kinds = ast.arg | ast.comprehension
-    return any(isinstance(outer, kinds) for each in found for outer in file.around(each))
+def _made_as_float32(file: Source, call: Any) -> list[Splice]:
+    """For `torch.tensor(data, device=...)`."""
+    if not call.args or not scopes.may_be_anything(file, call.args[0]):
+        return splices.adding(file, call, "dtype=$torch.float32")
+    if len(call.args) > 1 or [each.arg for each in call.keywords] != ["device"]:
+        return []
+    func, data, device = map(file.text_of, (call.func, call.args[0], call.keywords[0].value))
+    return splices.replacing(file, call, f"$no_float64({func}({data})).to({device})")
 
 
 def way_back(site: Site) -> Iterator[Edit]:
@@ -90,7 +96,7 @@ def loaded(site: Site) -> Iterator[Edit]:
         yield from _loaded_as_float32(site, given)
     elif cards and given is None:
         # What was saved from the CPU, such as a random state, must stay there.
-        device = "$DEVICE" if "cpu" in tags else site.devices[0]
+        device = "$DEVICE" if "cpu" in tags else _loading_device(site)
         by_tag = "{" + ", ".join(f'"{card}": {device}' for card in cards) + "}"
         location = by_tag if "cpu" in tags else device
         if cards != ["cuda:0"]:
@@ -98,10 +104,15 @@ def loaded(site: Site) -> Iterator[Edit]:
         yield Edit(notes.LOADED, call, splices.adding(file, call, f"map_location={location}"))
 
 
+def _loading_device(site: Site) -> str:
+    """With CUDA the tensors go there whatever the flags say, so the GPU always serves."""
+    return next(iter(site.devices), "$DEVICE")
+
+
 def _loaded_as_float32(site: Site, given: Any) -> Iterator[Edit]:
     file, call = site.file, site.node
     if given is None:
-        device, to_the_cpu = site.devices[0], splices.adding(file, call, 'map_location="cpu"')
+        device, to_the_cpu = _loading_device(site), splices.adding(file, call, 'map_location="cpu"')
     elif isinstance(given, ast.Lambda | ast.Dict):
         return
     else:

@@ -12,6 +12,7 @@ from typing import Any
 from ..findings.clues import last_name
 from ..findings.places import Place
 from .helpers import choose_names
+from .scopes import bound_name, scope_of
 from .source import Edit, Source
 
 _SETTING = "CUDA_VISIBLE_DEVICES"
@@ -58,6 +59,40 @@ class Program:
             file.called(node) in switches and not re.search(r"\(0\b", ast.unparse(node))
             for file, node in self.nodes()
         )
+
+    @cached_property
+    def has_own_cuda(self) -> bool:
+        """Whether one of its classes has a method of that name."""
+        named = ((file, node) for file, node in self.nodes() if bound_name(node) == "cuda")
+        return any(isinstance(file.parents[node], ast.ClassDef) for file, node in named)
+
+    @cached_property
+    def scripts_a_module(self) -> bool:
+        calls = (node for file, node in self.nodes() if file.called(node) == "torch.jit.script")
+        return any(last_name(each) not in self._own_functions for c in calls for each in c.args[:1])
+
+    @cached_property
+    def _own_functions(self) -> set[str]:
+        return {node.name for _, node in self.nodes() if isinstance(node, ast.FunctionDef)}
+
+    def may_be_scripted(self, file: Source, node: Any) -> bool:
+        """TorchScript reads no global variable, so a helper would not compile there."""
+        function = scope_of(file, node)
+        decorators = map(file.dotted, getattr(function, "decorator_list", ()))
+        is_forward = getattr(function, "name", "") == "forward"
+        return "torch.jit.script" in decorators or (is_forward and self.scripts_a_module)
+
+    @cached_property
+    def defaults_to_the_gpu(self) -> bool:
+        """Whether it has a flag called --device, and that does."""
+        defaults = [
+            ast.unparse(node.value)
+            for file, node in self.nodes()
+            if isinstance(node, ast.keyword) and node.arg == "default"
+            if re.search(r"'-*device'", " ".join(map(ast.unparse, file.parents[node].args)))
+        ]
+        gpu = rf"'cuda(:\d)?'.*|{re.escape(self.names['DEVICE'])}"
+        return bool(defaults) and all(re.fullmatch(gpu, each) for each in defaults)
 
     @cached_property
     def functions(self) -> dict[str, list[ast.FunctionDef]]:

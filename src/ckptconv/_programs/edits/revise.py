@@ -26,6 +26,7 @@ def _in_each_file(edits: Callable[[Source, Program], Iterator[Edit]]) -> Pass:
 
 # Guards come first, as what stays behind a test for CUDA needs no edit.
 _BY_SPELLING: list[Pass] = [
+    guard_edits,
     _in_each_file(literal_edits),
     _in_each_file(method_edits),
     type_edits,
@@ -58,7 +59,6 @@ def revised(program: Program, clues: list[Clue]) -> Program:
         found = (edit for seen in table if site.details(seen) for edit in table[seen](site))
         edits.setdefault(site.file.path, []).extend(edit for edit in found if edit.splices)
     draft = program.edited(edits)
-    draft = draft.edited(guard_edits(draft))
     for find_edits in _BY_SPELLING:
         for _ in range(_DEEPEST):
             before, draft = draft, draft.edited(find_edits(draft))

@@ -11,6 +11,7 @@ from ..findings.clues import last_name
 from .source import Source
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_OF_A_DICT = ("items", "values")
 _WRITES_TO_ITSELF = re.compile(r"[a-z]\w*[^_]_|fill|sort|put|itemset|resize|partition")
 _WRITES_TO_ITS_FIRST = re.compile(r"[a-z]\w*[^_]_|shuffle|copyto|fill_diagonal|put|putmask|place")
 
@@ -49,9 +50,9 @@ def bindings(file: Source, name: str, at: Any) -> list[Any]:
         scope = scope_of(file, scope)
 
 
-def reads(file: Source, target: ast.Name) -> list[ast.Name]:
-    """Of the variable that is bound there."""
-    names = (n for n in file.nodes if isinstance(n, ast.Name) and n.id == target.id)
+def reads(file: Source, target: Any) -> list[ast.Name]:
+    """Of the variable or the parameter that is bound there."""
+    names = (n for n in file.nodes if isinstance(n, ast.Name) and n.id == bound_name(target))
     return [n for n in names if not bound_name(n) and target in bindings(file, n.id, n)]
 
 
@@ -61,6 +62,29 @@ def assigned(file: Source, target: Any) -> Any:
     if isinstance(parent, ast.Tuple) and isinstance(both := assigned(file, parent), ast.Tuple):
         return dict(zip(parent.elts, both.elts, strict=False)).get(target)
     return parent.value if isinstance(parent, ast.Assign | ast.AnnAssign) else None
+
+
+def default_of(file: Source, parameter: Any) -> Any:
+    if not isinstance(parameter, ast.arg):
+        return None
+    arguments = file.parents[parameter]
+    positional = [*arguments.posonlyargs, *arguments.args]
+    defaults = dict(zip(reversed(positional), reversed(arguments.defaults), strict=False))
+    return (defaults | dict(zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True))).get(
+        parameter
+    )
+
+
+def may_be_anything(file: Source, node: Any) -> bool:
+    """A parameter, or an item of a batch: another run may bring other things."""
+    name = node.slice if isinstance(node, ast.Subscript) else node
+    for binding in bindings(file, name.id, name) if isinstance(name, ast.Name) else []:
+        if any(isinstance(outer, ast.arg | ast.comprehension) for outer in file.around(binding)):
+            return True
+        loop = file.statement(binding)
+        if isinstance(loop, ast.For) and (name is not node or last_name(loop.iter) in _OF_A_DICT):
+            return True
+    return False
 
 
 def targets(file: Source, value: Any) -> list[Any]:

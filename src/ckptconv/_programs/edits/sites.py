@@ -9,6 +9,7 @@ from typing import Any
 
 from ..findings.clues import Clue, Operand, Seen
 from .devices import device_at
+from .flags import may_stay_on_the_cpu
 from .program import Program
 from .source import Source
 
@@ -33,9 +34,15 @@ class Site:
 
     @property
     def devices(self) -> list[str]:
-        """Expressions for the device that hold here, the best first."""
+        """Expressions for the device that hold here under any flags, the best first."""
         seen = [text for clue in self.clues for text in clue.devices]
-        return [*seen, device_at(self.file, self.node, self.program)]
+        of_modules = [text for text in seen if text.startswith("next(")]
+        gpu = (
+            []
+            if may_stay_on_the_cpu(self.program)
+            else [device_at(self.file, self.node, self.program)]
+        )
+        return [*(text for text in seen if text not in of_modules), *gpu, *of_modules]
 
 
 def sites_of(program: Program, clues: Iterable[Clue]) -> list[Site]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..findings.clues import last_name
 from .program import Program
-from .scopes import targets
+from .scopes import bound_name, default_of, targets
 from .source import Source
 
 _DEVICE_NAME = re.compile(
@@ -16,6 +16,7 @@ _DEVICE_NAME = re.compile(
 )
 _TAKES_A_DEVICE_FIRST = re.compile(r".*\.to|torch\.(device|Generator|set_default_device)")
 _ONLY_FOR_CUDA = re.compile(r"torch\.cuda\..*|.*(autocast|GradScaler|custom_[fb]wd|_group)")
+_OPTION = re.compile(r"(\w+\.device\()?(args|opts?|cfg|config|FLAGS)\.device\)?")
 _TENSOR_TYPE = re.compile(r"torch\.cuda\.(\w+)Tensor")
 _MPS = re.compile(r"(?<![a-z])mps(?![a-z])|\.accelerator\.", re.IGNORECASE)
 
@@ -42,6 +43,11 @@ def says_cuda(node: Any) -> bool:
 
 def is_device_name(name: str, program: Program) -> bool:
     return _DEVICE_NAME.fullmatch(name) is not None or name in program.device_names
+
+
+def is_gpu_option(text: str, program: Program) -> bool:
+    """Whether that expression is the flag --device, and the GPU unless the user says otherwise."""
+    return _OPTION.fullmatch(text) is not None and program.defaults_to_the_gpu
 
 
 def is_cuda_device(file: Source, node: Any, program: Program) -> bool:
@@ -92,7 +98,7 @@ def names_given(file: Source, node: Any, program: Program) -> list[str]:
         case ast.Dict(keys, values) if node in values:
             return [text_in(keys[values.index(node)])]
         case ast.arguments():
-            return [_parameter_with_default(parent, node)]
+            return [bound_name(each) for each in ast.walk(parent) if default_of(file, each) is node]
         case ast.Return():
             return [next(getattr(f, "name", "") for f in file.around(node) if hasattr(f, "args"))]
         case ast.Call(_, [*_, key, last]) if last is node and _is_lookup(parent):
@@ -111,15 +117,6 @@ def _names_of_option(file: Source, call: Any, program: Program) -> list[str]:
     spelled = [*call.args, *(each.value for each in call.keywords if each.arg == "dest")]
     flags = [text_in(each).lstrip("-").replace("-", "_") for each in spelled]
     return flags or names_given(file, call, program)
-
-
-def _parameter_with_default(arguments: ast.arguments, default: Any) -> str:
-    positional = [*arguments.posonlyargs, *arguments.args]
-    pairs = [
-        *zip(reversed(arguments.defaults), reversed(positional), strict=False),
-        *zip(arguments.kw_defaults, arguments.kwonlyargs, strict=True),
-    ]
-    return next(parameter.arg for value, parameter in pairs if value is default)
 
 
 def is_method(node: Any, *names: str) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from .. import calls
 from ..findings.choices import tree_of
@@ -18,7 +19,7 @@ from ..findings.clues import Operand, last_name, span_of
 from .marks import on_mps
 
 _CALLS_AN_OBJECT = ("_wrapped_call_impl", "__call__", "__init__")
-_USUAL_DEVICES = ("device", "self.device")
+_USUAL_DEVICES = ("device", "self.device", "args.device", "opt.device", "self.args.device")
 _LOOKUPS = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
 _UNKNOWN = object()
 
@@ -41,6 +42,12 @@ def devices_in_reach(node: ast.AST, frame: FrameType) -> Iterator[str]:
         value = _looked_up(ast.parse(text, mode="eval").body, frame)
         if isinstance(value, str | torch.device) and calls.device_type(value) in ("mps", "cuda"):
             yield text
+    if isinstance(node, ast.Call) and isinstance(module := _looked_up(node.func, frame), Module):
+        yield from [f"next({ast.unparse(node.func)}.parameters()).device"] * _is_on_mps(module)
+
+
+def _is_on_mps(module: Module) -> bool:
+    return (first := next(module.parameters(), None)) is not None and on_mps(first)
 
 
 def _parts(node: ast.AST, frame: FrameType) -> list[ast.expr]:
@@ -112,7 +119,7 @@ def _described(node: ast.expr, value: Any) -> Iterator[Operand]:
         yield Operand(span_of(node), "tensor", _devices([value]))
     elif is_sequence and value and all(isinstance(item, Tensor) for item in value):
         yield Operand(span_of(node), type(value).__name__, _devices(value))
-    elif isinstance(value, torch.nn.Module):
+    elif isinstance(value, Module):
         yield Operand(span_of(node), "module", ())
 
 
