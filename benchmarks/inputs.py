@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -80,6 +81,28 @@ def save_shards(folder: Path, shards: int) -> None:
     (folder / "config.json").write_text(json.dumps({"dtype": "float32"}))
 
 
+def save_pipeline(folder: Path) -> None:
+    """Laid out as diffusers does it. Only the smallest part has float64."""
+    parts = {
+        "unet": layers(80, 10**7, torch.float16),
+        "text_encoder": layers(20, 10**7, torch.float16),
+        "vae": layers(10, 50_000, torch.float64),
+    }
+    for name, tensors in parts.items():
+        (folder / name).mkdir(parents=True)
+        (folder / name / "config.json").write_text("{}")
+        save_file(tensors, folder / name / "diffusion_pytorch_model.safetensors")
+    (folder / "model_index.json").write_text(json.dumps({"_class_name": "DiffusionPipeline"}))
+
+
+def save_from_the_hub(folder: Path, name: str) -> None:
+    from huggingface_hub import hf_hub_download
+
+    folder.mkdir()
+    for file in ("config.json", "model.safetensors"):
+        shutil.copy(hf_hub_download(name, file), folder)
+
+
 BUILDERS = {
     "small": lambda: layers(16, 7_800, torch.float64),
     "yolo": yolo,
@@ -105,6 +128,13 @@ if __name__ == "__main__":
         save_file({"float8": float8, "nf4": nf4}[name](), path)
     elif name.startswith("shards-"):
         save_shards(path, int(name.removeprefix("shards-")))
+    elif name == "pipeline":
+        save_pipeline(path)
+    elif name == "bart":
+        save_from_the_hub(path, "facebook/bart-large-cnn")
+    elif name == "float16":
+        with mock.patch("torch.serialization.location_tag", return_value="cuda:0"):
+            torch.save(BUILDERS[name](), path)
     elif name == "distributed":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         torch.multiprocessing.spawn(save_rank, (path,), nprocs=2)

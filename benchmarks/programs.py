@@ -42,7 +42,7 @@ def main() -> None:
         programs = [stack.enter_context(start(command, log)) for command in COMMANDS.values()]
         # The first round only warms up.
         _, *rounds = [[seconds(program, log) for program in programs] for _ in range(runs + 1)]
-    costs = [Costs(*zip(*own, strict=True), ()) for own in zip(*rounds, strict=True)]
+    costs = [Costs(*zip(*own, strict=True), (), ()) for own in zip(*rounds, strict=True)]
     print("| How it is run | Time | Against plain |\n|---|---|---|")
     for name, cost in zip(COMMANDS, costs, strict=True):
         print(f"| {name} | {cost.time} | {'' if cost is costs[0] else ratio(cost, costs[0], 2)} |")

@@ -2,6 +2,7 @@
 
 import argparse
 import compileall
+import itertools
 import os
 import statistics
 import subprocess
@@ -20,7 +21,7 @@ SPEED = {  # by input, each row's title and --dtype
     "small": [("1 MB float64 state dict", None)],
     "yolo": [("75 MB YOLO-style module", None)],
     "float64": [("2 GB, all float64", None)],
-    "float16": [("2 GB float16, one float64 tensor", None)],
+    "float16": [("2 GB float16 from CUDA, one float64 tensor", None)],
     "tensors-20k": [("20,000 small float64 tensors", None)],
     "float32": [(f"2 GB float32 to {dtype}", dtype) for dtype in ("float16", "bfloat16")],
     "folder": [("100 files of 1 MB", None)],
@@ -39,8 +40,15 @@ RIVALS = {  # by input, the row's title, our flags, and the other program
     "float8": ("512 MiB of block-wise float8", ["--dequantize"], [HERE / "dequantize.py"]),
     "nf4": ("256 MiB of NF4", ["--dequantize"], [HERE / "dequantize.py"]),
 }
+CLONING = {
+    "float16": "2 GB float16 from CUDA, one float64 tensor",
+    "pipeline": "2 GB pipeline, in which 4 MB are float64",
+    "bart": "`facebook/bart-large-cnn`, 1.6 GB that need no change",
+}
+# On a Mac, cp clones only if it is given -c.
+COPY = ["cp", "-R"] if sys.platform == "darwin" else ["cp", "-R", "--reflink=never"]
 SHARDS = (40, 100, 400)
-FOLDERS = ("folder", "distributed", *(f"shards-{count}" for count in SHARDS))
+FOLDERS = ("folder", "distributed", "pipeline", "bart", *(f"shards-{count}" for count in SHARDS))
 SCALE = {
     "huge": "20 GB, all float64",
     "one-tensor": "One 5 GB tensor",
@@ -76,7 +84,7 @@ def speed(names: list[str], work: Path, runs: int) -> None:
             files = sorted(source.iterdir()) if source.is_dir() else [source]
             large = source.stat().st_size > 1e9
             for title, dtype in SPEED[name]:
-                commands: dict[str, list[object]] = {"cp": ["cp", "-R", source, out]}
+                commands: dict[str, list[object]] = {"cp": [*COPY, source, out]}
                 for kind in FORMATS:
                     commands[kind] = ours(source, out, kind, dtype)
                     script = [sys.executable, HERE / "rival.py", files[0], out / f"out.{kind}"]
@@ -87,6 +95,24 @@ def speed(names: list[str], work: Path, runs: int) -> None:
                     we, they = costs[kind], costs[f"script {kind}"].times(len(files))
                     copy = (costs["cp"].time, ratio(we, costs["cp"], 2)) if large else ("", "")
                     row(title, kind, we.time, they.time, ratio(they, we), *copy, we.memory)
+
+
+def cloning(names: list[str], disks: dict[str, Path], runs: int) -> None:
+    titles = "ckptconv", "Against `cp`", "Times faster than the script", "New disk", "Memory"
+    row("Input", "Disk", *titles)
+    row(*["---"] * 7)
+    for name, disk in itertools.product(names, disks):
+        with built(name, disks[disk]) as source:
+            out = source.with_name("out")
+            commands: dict[str, list[object]] = {
+                "ours": [CKPTCONV, "convert", source, "--out-dir", out],
+                "cp": [*COPY, source, out],
+            }
+            if source.is_file():
+                commands["script"] = [sys.executable, HERE / "rival.py", source, out / "out.pt"]
+            we, copy, *script = side_by_side(commands, out, runs, warm_bytes=3 << 30).values()
+            faster = ratio(script[0], we) if script else ""
+            row(CLONING[name], disk, we.time, ratio(we, copy, 2), faster, we.disk, we.memory)
 
 
 def rivals(names: list[str], work: Path, runs: int) -> None:
@@ -131,6 +157,8 @@ def shards(counts: list[int], work: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--speed", nargs="*", choices=SPEED, default=list(SPEED))
+    parser.add_argument("--cloning", nargs="*", choices=CLONING, default=list(CLONING))
+    parser.add_argument("--cloning-disk", type=Path, help="a folder on APFS, XFS or btrfs")
     parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=list(RIVALS))
     parser.add_argument("--scale", nargs="*", choices=SCALE, default=list(SCALE))
     parser.add_argument("--shards", nargs="*", type=int, choices=SHARDS, default=SHARDS)
@@ -140,6 +168,10 @@ def main() -> None:
     # An ordinary install has its bytecode compiled, as the rival's torch has.
     compileall.compile_dir(HERE.parent / "src", quiet=1)
     arguments.work.mkdir(parents=True, exist_ok=True)
+    if arguments.cloning:
+        disks = {"Cloning": arguments.cloning_disk, "Plain": arguments.work}
+        cloning(arguments.cloning, {k: path for k, path in disks.items() if path}, arguments.runs)
+        print()
     if arguments.speed:
         speed(arguments.speed, arguments.work, arguments.runs)
         print()

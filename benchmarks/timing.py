@@ -20,6 +20,7 @@ class Costs(NamedTuple):
     wall: tuple[float, ...]
     cpu: tuple[float, ...]
     mebibytes: tuple[float, ...]
+    disk_bytes: tuple[float, ...]  # by which the disk's free space fell
 
     @property
     def time(self) -> str:
@@ -29,6 +30,10 @@ class Costs(NamedTuple):
     @property
     def memory(self) -> str:
         return f"{max(self.mebibytes):,.0f} MiB"
+
+    @property
+    def disk(self) -> str:
+        return f"{statistics.median(self.disk_bytes) / 1e6:,.1f} MB"
 
     def times(self, count: int) -> "Costs":
         return self._replace(
@@ -44,8 +49,9 @@ def ratio(above: Costs, below: Costs, digits: int = 1) -> str:
     return f"{middle} ({low} to {high})"
 
 
-def measure(command: list[object], out: Path) -> tuple[float, float, float]:
+def measure(command: list[object], out: Path) -> tuple[float, ...]:
     out.mkdir()
+    free = shutil.disk_usage(out).free
     start = time.perf_counter()
     process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -53,9 +59,10 @@ def measure(command: list[object], out: Path) -> tuple[float, float, float]:
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode or not any(out.iterdir()):
         sys.exit(f"failed: {process.args}")
+    taken = free - shutil.disk_usage(out).free
     shutil.rmtree(out)
     unit = 1 << 20 if sys.platform == "darwin" else 1 << 10
-    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / unit
+    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / unit, taken
 
 
 def side_by_side(
@@ -67,7 +74,8 @@ def side_by_side(
     to its host, and whichever command next filled the page cache would pay seconds to get it again.
     """
 
-    def timed(command: list[object]) -> tuple[float, float, float]:
+    def timed(command: list[object]) -> tuple[float, ...]:
+        os.sync()  # so that the last output's blocks are free again
         subprocess.run([sys.executable, "-c", f"b'x' * {warm_bytes}"], check=True)
         return measure(command, out)
 

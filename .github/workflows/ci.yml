@@ -33,8 +33,8 @@ jobs:
           cache: pip
           cache-dependency-path: constraints.txt
       - run: make lint
-      # This includes the tests marked mps. They skip themselves where torch finds no Apple GPU,
-      # and -rs lists what was skipped.
+      # This includes the Mac's own call for cloning, and the tests marked mps. Those skip
+      # themselves where torch finds no Apple GPU, and -rs lists what was skipped.
       - run: make test PYTEST_FLAGS=-rs
       - run: make test-scale
       - run: make test-newest

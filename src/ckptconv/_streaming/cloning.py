@@ -26,7 +26,8 @@ def clone(source: IO[bytes], file: IO[bytes]) -> bool:
     try:
         return _clone_on_a_mac(source, file) if sys.platform == "darwin" else _reflink(source, file)
     except (OSError, ImportError):  # Windows has no fcntl
-        file.truncate(0)
+        if os.fstat(file.fileno()).st_size:  # ext4 would flush a truncated file as it is closed
+            file.truncate(0)
         return False
 
 

@@ -102,6 +102,7 @@ class _Writing:
         self._jobs = self._plan()
         self._queue_lock = threading.Lock()
         self._file_lock = threading.Lock()
+        self._count_lock = threading.Lock()  # its own, so that no thread waits on another's write
         self._failures: list[BaseException] = []
         self._late: list[tuple[int, Late]] = []
         self._chunk_crcs: dict[Stream, list[tuple[int, int, int]]] = {}
@@ -189,11 +190,13 @@ class _Writing:
         if stream in self._in_place and not self._wants_crc and stream.blob.checksum is None:
             yield lambda _: self._count(stream.size)
             return
-        # Threads wait for the interpreter between calls, which favours long chunks. The 16-bit
-        # kernels make many passes over several buffers, which favours ones that stay in cache.
+        # Threads wait for the interpreter between calls, which favours long chunks. Ones that
+        # stay in cache suit the many passes of the 16-bit kernels, and a CRC with no write.
         step = 3 * CHUNK
         if stream.source is not stream.target and min(stream.source.unit, stream.target.unit) < 4:
             step = CHUNK * stream.source.unit // 4
+        if stream in self._in_place:
+            step = CHUNK // 2
         for start in range(0, stream.blob.size, step):
             yield partial(self._chunk, stream, start, min(step, stream.blob.size - start), offset)
 
@@ -213,7 +216,7 @@ class _Writing:
 
     def _count(self, size: int) -> None:
         if self._advance is not None:
-            with self._file_lock:
+            with self._count_lock:
                 self._advance(size)
 
     def _cast(self, stream: Stream, data: memoryview, worker: _Worker) -> memoryview:

@@ -68,7 +68,7 @@ def _as_it_is(tensors: dict[str, Tensor], contents: Contents) -> list[Data]:
     metadata = header.pop(METADATA, None) or {}
     wanted = {name: _entry(t, t.storage.blob.offset - start)[0] for name, t in tensors.items()}
     is_same = header == wanted and metadata.items() <= contents.checkpoint.metadata.items()
-    return [Stream(Blob(source, 0, start + size))] if is_same else []
+    return [Stream(Blob(source, 0, start)), Stream(Blob(source, start, size))] if is_same else []
 
 
 def _header_before(data: Blob) -> dict[str, Any]:
