@@ -15,7 +15,7 @@ def _terminate(number: int, _: FrameType | None) -> None:
 
 
 def main() -> None:
-    if sys.argv[1:2] not in (["rehearse"], ["run"]):  # whose program would inherit it
+    if sys.argv[1:2] not in (["rehearse"], ["fix"], ["run"]):  # whose program would inherit it
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # unused here, and slow to start
     gc.disable()
     from .app import app

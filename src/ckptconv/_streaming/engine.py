@@ -187,16 +187,15 @@ class _Writing:
                 yield partial(self._tile, stream, box, offset)
             return
         self._chunk_crcs[stream] = []
-        if stream in self._in_place and not self._wants_crc and stream.blob.checksum is None:
-            yield lambda _: self._count(stream.size)
+        if stream in self._in_place:
+            for start in range(0, stream.size, 8 * CHUNK):
+                yield partial(self._check, stream, start, min(8 * CHUNK, stream.size - start))
             return
-        # Threads wait for the interpreter between calls, which favours long chunks. Ones that
-        # stay in cache suit the many passes of the 16-bit kernels, and a CRC with no write.
+        # Threads wait for the interpreter between calls, which favours long chunks. The 16-bit
+        # kernels make many passes over several buffers, which favours ones that stay in cache.
         step = 3 * CHUNK
         if stream.source is not stream.target and min(stream.source.unit, stream.target.unit) < 4:
             step = CHUNK * stream.source.unit // 4
-        if stream in self._in_place:
-            step = CHUNK // 2
         for start in range(0, stream.blob.size, step):
             yield partial(self._chunk, stream, start, min(step, stream.blob.size - start), offset)
 
@@ -242,10 +241,20 @@ class _Writing:
             start = start // stream.source.size * stream.target.size
         if self._wants_crc:
             self._chunk_crcs[stream].append((start, len(data), crc32(data) if crc is None else crc))
-        if stream in self._in_place:
-            self._count(size)
-        else:
-            self._write(offset + start, data)
+        self._write(offset + start, data)
+
+    def _check(self, stream: Stream, start: int, size: int, worker: _Worker) -> None:
+        """For data that is in place. It is read only for a CRC, in pieces that stay in cache."""
+        blob, crc, end = stream.blob, 0, start + size
+        if self._wants_crc or blob.checksum is not None:
+            for at in range(start, end, CHUNK // 2):
+                data = worker.buffer(min(CHUNK // 2, end - at))
+                blob.source.read_into(blob.offset + at, data)
+                crc = crc32(data, crc)
+            self._chunk_crcs[stream].append((start, size, crc))
+        if blob.checksum is not None:
+            blob.checksum.saw(blob.offset + start, size, crc)
+        self._count(size)
 
     def _run(self, run: Run, offset: int, worker: _Worker) -> None:
         data = worker.buffer(run.blob.size)
