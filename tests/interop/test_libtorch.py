@@ -112,10 +112,11 @@ def test_torch_load_reads_a_converted_torch_save(tmp_path):
 
 
 def test_an_archive_with_gaps_and_a_late_pickle_is_read(program):
-    state = {"wide": torch.ones(3000).double(), "long": torch.ones(200_000)}
+    state = {"wide": torch.arange(3000).double(), "long": -torch.arange(200_000.0)}
     ckptconv.convert(
         save(state, "net.pt"), "out.pt", state_dict=True, rename="*=" + "x" * 15_000 + "*"
     )
     with zipfile.ZipFile("out.pt") as archive:
         assert archive.infolist()[0].filename == "net/byteorder"
-    assert [sum(row[3]) for row in rows(program("weights", "out.pt"))] == [3000, 200_000]
+    printed = [row[3] for row in rows(program("weights", "out.pt"))]
+    assert printed == [tensor[:16].tolist() for tensor in state.values()]
