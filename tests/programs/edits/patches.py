@@ -106,7 +106,7 @@ DEVICES = {
     "a probe": """
           try:
               torch.ones(1).cuda()
-          except AssertionError:
+          except (AssertionError, RuntimeError):
               pass
         - show(torch.ones(2, device="cuda"))
         + show(torch.ones(2, device=DEVICE))
