@@ -8,7 +8,7 @@ import sys
 from contextlib import ExitStack
 
 from .._errors import CheckpointError
-from . import drafts, inheritance, spawning
+from . import inheritance, spawning
 from .devices import Choice, choose_with_torch
 from .findings import failures, places
 from .findings.journal import Journal
@@ -24,6 +24,8 @@ def begin() -> None:
         return
     places.adopt(orders.module)
     if orders.drafts:
+        from . import drafts  # only `fix` needs it
+
         drafts.substitute(orders.drafts, Journal(orders.journal))
     process = _Process(orders)
     atexit.register(process.end)  # the first to be registered runs last

@@ -46,16 +46,14 @@ def stays_for_cuda(file: Source, node: Any) -> bool:
 def _call(file: Source, call: Any) -> list[Splice]:
     if spellings.is_method(call, "pin_memory") and isinstance(call.func.value, ast.Name):
         return splices.otherwise(file, call, f"if {HAS_CUDA} else {call.func.value.id}")
-    if spellings.is_method(call, "pin_memory") and spellings.is_method(
-        _next_call(file, call), "to"
-    ):
-        return [Splice(file.text.rindex(".", 0, file.end(call.func)), file.end(call), "")]
+    if spellings.is_method(call, "pin_memory") and spellings.is_method(file.next_call(call), "to"):
+        return splices.dropping(file, call)
     before, _, name = file.called(call).partition("torch.cuda.")
     statement = file.statement(call)
     if before or not name:
         return []
-    if name == "current_stream" and spellings.is_method(_next_call(file, call), "synchronize"):
-        return splices.replacing(file, _next_call(file, call), "$synchronize()")
+    if name == "current_stream" and spellings.is_method(file.next_call(call), "synchronize"):
+        return splices.replacing(file, file.next_call(call), "$synchronize()")
     if name == "synchronize":
         return splices.replacing(file, call.func, "$synchronize")
     if name == "device" and call.args and not isinstance(call.args[0], ast.IfExp):
@@ -66,10 +64,6 @@ def _call(file: Source, call: Any) -> list[Splice]:
         is_needless = statement.value is call or _PRINTS.fullmatch(file.called(statement.value))
         return _guarded(file, statement) if is_needless else []
     return []
-
-
-def _next_call(file: Source, call: ast.Call) -> Any:
-    return file.parents.get(file.parents[call])
 
 
 def _answered(file: Source, call: ast.Call, answer: str) -> list[Splice]:

@@ -17,14 +17,14 @@ from .source import Edit, Source
 
 def at_least_one(file: Source, node: Any, program: Program, flags: Flags) -> Edit | None:
     """A number of GPUs that is calculated with, or that turns the GPU on, must not be 0."""
+    if file.called(file.parents[node]) == "max":
+        return None
     names = set(spellings.names_given(file, node, program)) - {""}
     uses = [(file, node), *((f, n) for f, n in program.nodes() if last_name(n) in names)]
     is_factor = any(
         isinstance(getattr(f.parents[n], "op", None), ast.Mult | ast.Div | ast.FloorDiv)
         for f, n in uses
     )
-    if file.called(file.parents[node]) == "max":
-        return None
     test = file.parents[node]
     branch = file.parents[test] if isinstance(test, ast.Compare) else None
     is_asked_for = (  # as in `if device_count() > n: return f"cuda:{n}"`

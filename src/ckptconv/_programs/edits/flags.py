@@ -38,10 +38,9 @@ def flags_of(program: Program) -> Flags:
     flags = Flags(set(), set(), set())
     for file, node in program.nodes():
         if isinstance(node, _BRANCHES):
-            places = branches.places_tensors(file, node, program)
             if branches.knows_of_mps(file, node) or cannot_leave_cuda(file, node, program):
                 flags.settled.update(names_tested(node.test))
-            elif places:
+            elif branches.places_tensors(file, node, program):
                 flags.placing.update(names_tested(node.test))
         elif _is_handed_on(file, node):
             flags.handed_on.add(last_name(node))
@@ -78,9 +77,8 @@ def needs_cuda(file: Source, steps: list[Any]) -> bool:
 
 def cannot_leave_cuda(file: Source, branch: ast.If | ast.IfExp, program: Program) -> bool:
     """Whether it decides where tensors go, but a Mac would fail in its arm for the GPU."""
-    steps = [step for arm in branches.arms(file, branch).values() for step in arm]
-    is_whole = isinstance(branch, ast.IfExp) or bool(branch.orelse)
-    steps = steps if is_whole else branches.arms(file, branch)[True]
+    yes, no = branches.arms(file, branch).values()
+    steps = yes + no if branch.orelse else yes
     nodes = (node for step in steps for node in ast.walk(step))
     if any(tensor_types.is_left(file, node, program) for node in nodes):
         return True

@@ -8,7 +8,6 @@ from typing import NamedTuple
 class Note(NamedTuple):
     code: str  # of the fault that it cures
     message: str
-    changes_numbers: bool = False
 
 
 DEFINITION = Note("", "")  # of a helper, which is not listed
@@ -18,11 +17,11 @@ REFUSAL = Note("cuda", "The program no longer refuses to start without CUDA.")
 CUDA_CALL = Note("cuda", "A call that only CUDA takes is made only there.")
 BLOCKING = Note("cuda", "Only CUDA gets non_blocking, with which MPS can copy wrong values.")
 LOADED = Note("cuda", "A file's CUDA tensors are loaded onto the device.")
-FLOAT32 = Note("float64", "Precision changes: float64 becomes float32, on every device.", True)
+FLOAT32 = Note("float64", "Precision changes: float64 becomes float32, on every device.")
 FLOAT64_ON_THE_CPU = Note("float64", "A tensor becomes float64 only once it is on the CPU.")
 SAME_DEVICE = Note("mixed-devices", "A tensor is put on the device of the one that it meets.")
 COPIED_BACK = Note("numpy", "A tensor is copied to the CPU for numpy.")
 TYPE_AS = Note("tensor-type", "A tensor takes another's type without naming it.")
 GENERATOR = Note(
-    "generator-device", "Random numbers change: a generator is made for the right device.", True
+    "generator-device", "Random numbers change: a generator is made for the right device."
 )

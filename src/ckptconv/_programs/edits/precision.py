@@ -41,7 +41,7 @@ def _asks_for_float64(file: Source, call: Any) -> list[Splice]:
 
 def _cast_on_the_cpu(file: Source, call: Any) -> Edit | None:
     """`x.double().cpu()` can keep its precision."""
-    after = file.parents[file.parents[call]]
+    after = file.next_call(call)
     if not spellings.is_method(call, "double") or not spellings.is_method(after, "cpu"):
         return None
     swapped = splices.renaming(file, call.func, "cpu") + splices.renaming(
@@ -53,7 +53,7 @@ def _cast_on_the_cpu(file: Source, call: Any) -> Edit | None:
 def _cast_before_the_move(site: Site) -> list[Splice]:
     """`.float()` would spoil whole numbers, so it is only for a line that moves nothing else."""
     file, call, dtypes = site.file, site.node, site.details(Seen.MOVE)
-    moved, after = call.func.value, file.parents[file.parents[call]]
+    moved, after = call.func.value, file.next_call(call)
     if spellings.is_method(moved, "double"):
         return splices.renaming(file, moved.func, "float")
     if _FROM_DATA.fullmatch(file.called(moved)) and spellings.keyword(moved, "requires_grad"):
@@ -63,7 +63,7 @@ def _cast_before_the_move(site: Site) -> list[Splice]:
     if site.operands(Seen.FLOAT64)[moved].holder == "module":
         return [] if dtypes & {"float16", "bfloat16"} else cast
     if spellings.is_method(after, "float") and after.func.value is call:
-        return [*cast, Splice(file.text.rindex(".", 0, file.end(after.func)), file.end(after), "")]
+        return cast + splices.dropping(file, after)
     if dtypes <= {"float64", "float32"} and not scopes.may_be_anything(file, moved):
         return cast
     return splices.wrapping(file, moved, "$no_float64(", ")")

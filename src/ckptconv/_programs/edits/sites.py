@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ..findings.clues import Clue, Operand, Seen
@@ -32,7 +33,7 @@ class Site:
     def on(self, device: str, seen: Seen) -> dict[Any, Operand]:
         return {node: each for node, each in self.operands(seen).items() if device in each.devices}
 
-    @property
+    @cached_property
     def devices(self) -> list[str]:
         """Expressions for the device that hold here under any flags, the best first."""
         seen = [text for clue in self.clues for text in clue.devices]

@@ -86,6 +86,10 @@ class Source:
     def statement(self, node: Any) -> Any:
         return next(outer for outer in self.around(node) if isinstance(outer, ast.stmt))
 
+    def next_call(self, node: Any) -> Any:
+        """The whole of `node.method()`, if that is how it is used. Callers check."""
+        return self.parents.get(self.parents[node])
+
     def block(self, statement: Any) -> list[Any]:
         """The list of statements that holds it."""
         fields = (value for _, value in ast.iter_fields(self.parents[statement]))

@@ -35,6 +35,11 @@ def renaming(file: Source, attribute: ast.Attribute, name: str) -> list[Splice]:
     return [Splice(end - len(attribute.attr), end, name)]
 
 
+def dropping(file: Source, call: ast.Call) -> list[Splice]:
+    """From `x.method()` to `x`."""
+    return [Splice(file.text.rindex(".", 0, file.end(call.func)), file.end(call), "")]
+
+
 def adding(file: Source, call: ast.Call, argument: str) -> list[Splice]:
     """After the last argument, and after any brackets of its own."""
     last = max((*call.args, *call.keywords), key=file.end, default=None)

@@ -85,17 +85,19 @@ def _is_shared(file: Source, node: Any, program: Program) -> bool:
 
 def _casts_through(file: Source, node: Any, program: Program) -> list[Use] | None:
     """Where it goes to `.type()`. None if it has any other use but being called or handed on."""
-    casts, seen, todo = [], {node}, [(file, node)]
-    while todo and not spellings.text_in(node):
-        other, use = todo.pop()
+    if spellings.text_in(node):
+        return None
+    casts, seen, pending = [], {node}, [(file, node)]
+    while pending:
+        other, use = pending.pop()
         if _is_cast_to(other, use):
             casts.append((other, use))
         elif not _is_called(other, use):
             if (further := _handed_on(other, use, program)) is None:
                 return None
-            todo += [each for each in further if each[1] not in seen]
+            pending += [each for each in further if each[1] not in seen]
             seen.update(each for _, each in further)
-    return None if todo else casts
+    return casts
 
 
 def _handed_on(file: Source, node: Any, program: Program) -> list[Use] | None:
